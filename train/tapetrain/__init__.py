@@ -1,0 +1,10 @@
+"""Stream .npz data of any size through an exact GradientTape loop into a SavedModel.
+
+The names in `__all__` are the whole public Python interface; every submodule is private.
+"""
+
+from tapetrain.api import dataset, fit
+from tapetrain.errors import InputError, JobError
+
+__all__ = ["InputError", "JobError", "__version__", "dataset", "fit"]
+__version__ = "0.1.0"

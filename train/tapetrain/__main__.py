@@ -1,0 +1,49 @@
+"""The entry point: turns signals and failures into exit codes."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tapetrain import console, signals
+from tapetrain.errors import JobError
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command and give its exit code."""
+    import click
+
+    from tapetrain.cli import cli
+
+    try:
+        return cli.main(arguments, prog_name="tapetrain", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except JobError as error:
+        console.error(str(error))
+        return error.exit_code
+    except Exception:
+        signals.check()  # A library may have wrapped the signal's exception in one of its own.
+        traceback.print_exc()
+        return 1
+
+
+def main() -> NoReturn:
+    with signals.handled():
+        try:
+            code = run(sys.argv[1:])
+        except signals.Stopped as stop:
+            print(stop, file=sys.stderr)
+            code = stop.exit_code
+        # TensorFlow's exit handlers can wait for a host that is gone, or abort and so change the code.
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

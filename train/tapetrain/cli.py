@@ -1,0 +1,81 @@
+"""The commands. Each imports what it needs when it runs, so that --help and mistakes answer at once."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tapetrain
+from tapetrain.errors import InputError
+from tapetrain.flags import SettingsCommand
+from tapetrain.places import Channels, Output
+from tapetrain.settings import parse_settings
+
+
+@click.group(context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]})
+@click.version_option(tapetrain.__version__)
+def cli() -> None:
+    """Train TensorFlow models on .npz files of any size."""
+
+
+@cli.command(cls=SettingsCommand)
+@click.option("--train", type=Path, help="An archive or a folder of them.")
+@click.option("--validation", type=Path, help="Data that is scored after each epoch.")
+@click.option("--test", type=Path, help="Data that is scored once, with the exported weights.")
+@click.option(
+    "--output", type=Path, metavar="DIR", help="Where the model, the results and the checkpoints go."
+)
+def train(
+    train: Path | None, validation: Path | None, test: Path | None, output: Path | None, given: dict[str, Any]
+) -> None:
+    """Train a model and export it. With no --train, run the container's job under /opt/ml."""
+    from tapetrain import job
+
+    if train is None:
+        if validation or test or output:
+            raise InputError("--train is missing. Give the archive or the folder to train on.")
+        from tapetrain.cloud import container
+
+        container.train(given)
+    elif output is None:
+        raise InputError("--output is missing. Give a folder for the model and the results.")
+    else:
+        with job.recording_failure(Output.under(output)):
+            settings = parse_settings(given)
+        job.run(settings, Channels(train, validation, test), Output.under(output))
+
+
+@cli.command(cls=SettingsCommand)
+@click.option(
+    "--size", default="40MB", show_default=True, help="The size of the training archive, such as 20GB."
+)
+@click.option(
+    "--output", type=Path, default="runs/demo", show_default=True, metavar="DIR", help="Where it all goes."
+)
+@click.option(
+    "--data-only", is_flag=True, help="Write DIR/data with its hyperparameters.json, and do not train."
+)
+def demo(size: str, output: Path, data_only: bool, given: dict[str, Any]) -> None:
+    """Write seeded, synthetic sequences with rare labels, and train an LSTM on them."""
+    from tapetrain import demo, job
+
+    settings = parse_settings(demo.settings_with(given))
+    channels = demo.write_data(output / "data", demo.parse_size(size))
+    if not data_only:
+        job.run(settings, channels, Output.under(output))
+
+
+@cli.command(cls=SettingsCommand)
+@click.argument("path", type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def inspect(path: Path, as_json: bool, given: dict[str, Any]) -> int:
+    """Show what the archives hold, and how a job with these settings would read them."""
+    from tapetrain.data import inspection
+
+    result = inspection.inspect(path, parse_settings(given))
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+    else:
+        inspection.show(result)
+    return InputError.exit_code if result["faults"] else 0

@@ -1,0 +1,109 @@
+"""The job inside a container: SageMaker's folders become settings, channels and hosts."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tapetrain import job, spelling
+from tapetrain.console import some, warn
+from tapetrain.engine.cluster import Hosts
+from tapetrain.errors import InputError
+from tapetrain.places import Channels, Output
+from tapetrain.settings import canonical_name, parse_settings
+
+WORKER_PORT = 8890
+_CHANNEL_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid"),
+    "test": ("test",),
+    "code": ("code",),
+}
+
+
+def train(flags: dict[str, Any]) -> None:
+    base = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
+    config = base / "input" / "config"
+    if not config.is_dir():
+        raise InputError(
+            f"There is no job under {base}. To train on local files, pass --train PATH and --output DIR."
+        )
+    output = Output.under(base, _checkpoint_folder(config))
+    with job.recording_failure(output):
+        # The toolkit's own parsing loses types: it makes 1.1 of "1.10" and leaves "False" truthy.
+        hyperparameters = spelling.read_file(config / "hyperparameters.json")
+        environment = _environment(config)
+        hosts = Hosts.from_tf_config() or _hosts(environment)
+        channels = _channels(environment, len(hosts.addresses))
+        settings = parse_settings(_ours(hyperparameters, flags) | flags)
+    job.run(settings, channels, output, hosts=hosts)
+
+
+def _checkpoint_folder(config: Path) -> Path | None:
+    file = config / "checkpointconfig.json"
+    path = spelling.read_file(file).get("LocalPath") if file.exists() else None
+    return Path(path) if path else None
+
+
+def _environment(config: Path) -> Any:
+    if sys.platform != "linux":
+        raise InputError("The container's job needs Linux. Pass --train PATH and --output DIR instead.")
+    resources, inputs = (
+        spelling.read_file(config / f"{name}config.json") for name in ("resource", "inputdata")
+    )
+    if not inputs:
+        raise InputError("The job has no channels. Add one named train.")
+    if resources.get("current_host") not in resources.get("hosts", ()):
+        raise InputError(f"{config / 'resourceconfig.json'} must list its current_host among its hosts.")
+    # Importing this module fixes its paths and makes folders, so it waits until there is a job.
+    from sagemaker_training.environment import Environment
+
+    # Handed no hyperparameters, it would read the file itself, and fail on a byte-order mark.
+    return Environment(resources, inputs, hyperparameters={"sagemaker_container_log_level": 30})
+
+
+def _hosts(environment: Any) -> Hosts:
+    addresses = tuple(f"{host}:{WORKER_PORT}" for host in environment.hosts)
+    return Hosts(addresses, environment.hosts.index(environment.current_host))
+
+
+def _channels(environment: Any, host_count: int) -> Channels:
+    described = environment.input_data_config
+    paths: dict[str, Path] = {}
+    slow = False
+    for role, names in _CHANNEL_NAMES.items():
+        found = [name for name in names if name in described]
+        if len(found) > 1:
+            raise InputError(f"The channels {some(found)} mean the same. Keep one.")
+        for name in found:
+            _check_channel(name, described[name], host_count)
+            paths[role] = Path(environment.channel_input_dirs[name])
+            slow |= role != "code" and described[name].get("TrainingInputMode") == "FastFile"
+    if "train" not in paths:
+        raise InputError(f"The job has no channel named train or training; it has {some(described)}.")
+    if unused := set(described).difference(*_CHANNEL_NAMES.values(), ["sm_drivers"]):
+        warn(f"The channel {some(sorted(unused))} is not read. A job reads {some(_CHANNEL_NAMES)}.")
+    return Channels(**paths, slow=slow)
+
+
+def _check_channel(name: str, description: dict[str, Any], host_count: int) -> None:
+    if description.get("TrainingInputMode") == "Pipe":
+        raise InputError(
+            f"The channel {name!r} uses Pipe mode, but an .npz is a zip file and needs seeking. Use File or FastFile."
+        )
+    if host_count > 1 and description.get("S3DistributionType") == "ShardedByS3Key":
+        raise InputError(
+            f"The channel {name!r} is ShardedByS3Key, but every host must see all the data. "
+            "Use FullyReplicated, with FastFile if the data is too large to copy to each host."
+        )
+
+
+def _ours(hyperparameters: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what SDKs and tuning jobs add, and what a flag overrides."""
+    return {
+        name: value
+        for name, value in hyperparameters.items()
+        if not name.startswith(("sagemaker_", "_tuning_"))
+        and name != "model_dir"
+        and canonical_name(name) not in flags
+    }

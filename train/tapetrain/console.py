@@ -1,0 +1,113 @@
+"""All that a job prints: bars in a terminal, plain lines anywhere else."""
+
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+QUIET_SECONDS = 30.0
+_CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape control codes: keys, labels and paths come from users, and must not drive a terminal."""
+    return _CONTROL_CODES.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def warn(text: str) -> None:
+    print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
+
+
+def error(text: str) -> None:
+    print(printable(f"Error: {text}"), file=sys.stderr, flush=True)
+
+
+def table(title: str, rows: Mapping[str, str]) -> None:
+    width = max(map(len, rows))
+    say("\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())]))
+
+
+def size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def some(values: Iterable[object], most: int = 10) -> str:
+    """List the first few of many values."""
+    texts = [repr(value) for value in values]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+@dataclass
+class Progress:
+    """Work that any thread advances, and that another thread shows."""
+
+    label: str
+    total: int
+    unit: str
+    done: int = 0
+    note: str = ""
+    _done_before: int = field(init=False)
+    _started: float = field(default_factory=time.monotonic)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self._done_before = self.done
+
+    def advance(self, amount: int) -> None:
+        with self._lock:
+            self.done += amount
+
+    def status(self) -> str:
+        seconds = time.monotonic() - self._started
+        rate = (self.done - self._done_before) / max(seconds, 1e-9)
+        if not self.total or rate <= 0:
+            return f"{timedelta(seconds=round(seconds))} so far"
+        speed = size(rate) if self.unit == "bytes" else f"{rate:,.0f} {self.unit}"
+        left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
+        parts = [f"{self.done / self.total:.0%}", self.note, f"{speed}/s", f"{left} left"]
+        return ", ".join(part for part in parts if part)
+
+
+@contextmanager
+def progress(label: str, total: int = 0, unit: str = "bytes", done: int = 0) -> Iterator[Progress]:
+    """Show work while it lasts. With no `total`, show only that it is still going on."""
+    work, finished = Progress(label, total, unit, done), threading.Event()
+    show = _show_bar if sys.stdout.isatty() else _show_lines
+    thread = threading.Thread(target=show, args=(work, finished), daemon=True)
+    thread.start()
+    try:
+        yield work
+    finally:
+        finished.set()
+        thread.join()
+
+
+def _show_lines(work: Progress, finished: threading.Event) -> None:
+    while not finished.wait(QUIET_SECONDS):
+        # Standard error, so that the output of --json stays JSON.
+        print(printable(f"{work.label}: {work.status()}"), file=sys.stderr, flush=True)
+
+
+def _show_bar(work: Progress, finished: threading.Event) -> None:
+    if finished.wait(0.2):  # Short work would only flicker.
+        return
+    from rich import progress as bars
+
+    label, status = (
+        bars.TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}")
+    )
+    with bars.Progress(label, bars.BarColumn(20), status, transient=True, auto_refresh=False) as display:
+        task = display.add_task(printable(work.label), total=work.total or None, status=work.status())
+        while not finished.wait(0.2):
+            display.update(task, completed=work.done, status=work.status(), refresh=True)

@@ -1,0 +1,1 @@
+"""The update, the loop around it, and the state that a resume needs."""

@@ -1,0 +1,21 @@
+"""The failures that a user is told about in one message, with no traceback."""
+
+
+class JobError(Exception):
+    """The job cannot go on, for a reason that the message gives in full."""
+
+    exit_code = 1
+
+
+class InputError(JobError):
+    """The settings, the data or the model are wrong."""
+
+    exit_code = 2
+
+
+def first_line(error: BaseException) -> str:
+    """Name a library's error in one line; Keras and TensorFlow put pages around the cause."""
+    text = str(getattr(error, "message", None) or error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+    lines = [line.strip() for line in text.splitlines()]
+    causes = [line for line in lines if line and not line.startswith("Exception encountered when")]
+    return f"{type(error).__name__}: {causes[0][:600]}" if causes else type(error).__name__

@@ -1,0 +1,253 @@
+"""The one table of settings. The parser, the flags, --help and the reference page all come from it."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tapetrain import spelling
+from tapetrain.console import some
+from tapetrain.errors import InputError
+
+BUILT_IN_MODELS = ("auto", "mlp", "lstm", "cnn")
+MODEL_PREFIX = "model_"
+_ALIASES = {"lr": "learning_rate"}
+
+
+def _number(value: Any) -> Any:
+    value = spelling.literal(value)  # A tuner may send a count as "64.0" or "1e3".
+    if isinstance(value, bool):
+        raise ValueError("it is not a number")
+    return value
+
+
+def _word(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, str | bool) else value
+
+
+def _shuffle(value: Any) -> Any:
+    return "rows" if _word(value) == "true" else _word(value)
+
+
+def _class_weight(value: Any) -> Any:
+    return {} if _word(value) == "none" else spelling.mapping(value)
+
+
+def _model(value: Any) -> Any:
+    if _word(value) in BUILT_IN_MODELS:
+        return _word(value)
+    if not (isinstance(value, str) and (value.endswith(".keras") or ".py:" in value)):
+        raise ValueError("it is no built-in model, FILE.py:FUNCTION or FILE.keras")
+    return value
+
+
+T = TypeVar("T")
+Word = Annotated[T, BeforeValidator(_word)]
+PerHead = Annotated[T | dict[str, T], BeforeValidator(spelling.mapping)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Names = Annotated[tuple[str, ...], BeforeValidator(spelling.names)]
+Label = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, dict | list) else str(value))]
+Switch = Word[Literal["auto", "true", "false"]]
+Task = Literal["binary", "multiclass", "multilabel", "regression"]
+ClassWeight = Word[Literal["balanced"]] | dict[str, Amount]
+
+
+def _setting(default: Any, values: str, description: str) -> Any:
+    return Field(default, title=values, description=description)
+
+
+class Settings(BaseModel):
+    """Each field's title lists its values, the default first. None leaves the choice to the job."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: Annotated[str, BeforeValidator(_model)] = _setting(
+        "auto",
+        "auto, mlp, lstm, cnn, FILE.py:FUNCTION, FILE.keras",
+        "The model. auto goes by one example's rank: 1 mlp; 2 lstm, or cnn if uint8; 3 cnn.",
+    )
+    input_keys: Names | None = _setting(None, "found by name, or a list", "The arrays that the model reads.")
+    label_keys: Names | None = _setting(
+        None, "found by name, or a list", "The arrays that the model predicts, one per head; [] for none."
+    )
+    weight_key: str | None = _setting(None, "found by name, or a key", "The array of one weight per example.")
+    objective: str | None = _setting(
+        None, "none, or an output's name", "With no labels: the output whose mean is minimised."
+    )
+    task: PerHead[Word[Literal["auto"] | Task]] = _setting(
+        "auto",
+        "auto, binary, multiclass, multilabel, regression",
+        "What a head predicts. auto follows the model, its loss and the labels. Per head.",
+    )
+    positive_label: PerHead[Label] | None = _setting(
+        None,
+        "the last sorted value, or a label",
+        "The class whose probability a binary head gives. Per head.",
+    )
+    loss: PerHead[str] | None = _setting(None, "by task, or a Keras name", "The loss. Per head.")
+    metrics: PerHead[Names] | None = _setting(
+        None, "by task, or a list of built-in or Keras names", "What is measured beside the loss. Per head."
+    )
+    loss_weights: PerHead[Amount] | None = _setting(
+        None, "1, or a number from 0", "A head's weight. Per head."
+    )
+    class_weight: Annotated[ClassWeight | dict[str, ClassWeight], BeforeValidator(_class_weight)] | None = (
+        _setting(
+            None, "none, balanced, or a mapping of label to weight", "Classes' weights in the loss. Per head."
+        )
+    )
+    epochs: Count = _setting(10, "10, or a whole number from 1", "Passes over the training data.")
+    batch_size: Count | Word[Literal["full"]] | None = _setting(
+        None, "64, a whole number from 1, or full", "The examples of one step, over all devices."
+    )
+    micro_batch_size: Count | Word[Literal["auto"]] = _setting(
+        "auto",
+        "auto, or a whole number from 1",
+        "The most examples on a device at once. auto halves it until it fits.",
+    )
+    accumulation_steps: Count | None = _setting(
+        None,
+        "derived, or a whole number from 1",
+        "Micro-batches per step and device. Give any two of the three.",
+    )
+    updates_per_batch: Count = _setting(
+        1, "1, or a whole number", "Steps taken on each batch, each with a fresh tape."
+    )
+    batch_norm: Word[Literal["micro", "exact"]] = _setting(
+        "micro", "micro, exact", "Whether BatchNormalization sees each micro-batch alone, or the whole batch."
+    )
+    optimizer: Word[Literal["adam", "adamw", "sgd", "rmsprop"]] | None = _setting(
+        None, "adam, adamw, sgd, rmsprop", "The optimizer. A compiled model's own is the default."
+    )
+    learning_rate: Amount | None = _setting(
+        None, "0.001, or a number from 0", "The learning rate. Also spelt lr."
+    )
+    momentum: Fraction | None = _setting(None, "off, or from 0 to below 1", "Momentum, for sgd and rmsprop.")
+    weight_decay: Amount | None = _setting(
+        None, "off, or a number from 0", "Decoupled weight decay, per step."
+    )
+    clip_norm: Positive | None = _setting(
+        None, "off, or a number above 0", "The largest global norm of a batch's gradient."
+    )
+    lr_schedule: Word[Literal["constant", "cosine"]] = _setting(
+        "constant", "constant, cosine", "The rate after the warm-up. cosine reaches 0 at step decay_steps."
+    )
+    warmup_steps: Whole = _setting(
+        0, "0, or a whole number", "Steps over which the rate rises in a line from 0."
+    )
+    decay_steps: Count | None = _setting(
+        None, "the run's length at its first start, or a whole number", "The step at which cosine ends."
+    )
+    decay: Amount = _setting(0.0, "0, or a number from 0", "The rate is divided by 1 + decay x step.")
+    shuffle: Annotated[Literal["rows", "blocks", "false"], BeforeValidator(_shuffle)] | None = _setting(
+        None, "rows (or true), blocks, false", "The order of examples. blocks is the default under FastFile."
+    )
+    seed: Whole = _setting(0, "0, or a whole number below 2^32", "Fixes the weights, the order and dropout.")
+    normalize: Switch = _setting(
+        "auto",
+        "auto, true, false",
+        "Whether a built-in model standardises its input, inside the exported graph.",
+    )
+    validation_split: Fraction = _setting(
+        0.0, "0, or a fraction below 1", "The share of the training data that is held out for validation."
+    )
+    monitor: str | None = _setting(None, "val_loss, or a metric's name", "What patience and keep=best watch.")
+    patience: Whole | None = _setting(
+        None, "off, or a whole number", "Stop after this many epochs in a row with no better value."
+    )
+    keep: Word[Literal["best", "last"]] | None = _setting(
+        None, "best, last", "Which epoch's weights are exported. With no validation data the default is last."
+    )
+    precision: Word[Literal["float32", "mixed_float16", "mixed_bfloat16"]] = _setting(
+        "float32",
+        "float32, mixed_float16, mixed_bfloat16",
+        "The type that layers compute in. Sums stay float32.",
+    )
+    xla: Switch = _setting(
+        "auto", "auto, true, false", "Whether XLA compiles the step. auto decides by rule."
+    )
+    check: Word[Literal["full", "quick"]] | None = _setting(
+        None,
+        "full, quick",
+        "quick reads headers, labels and a sample of rows. It is the default under FastFile.",
+    )
+    resume: Word[Literal["auto", "never"]] = _setting(
+        "auto", "auto, never", "auto continues from the newest checkpoint; never moves the earlier run aside."
+    )
+    checkpoint_seconds: Amount = _setting(300.0, "300, or a number from 0", "The time between checkpoints.")
+    scratch_dir: str | None = _setting(
+        None,
+        "the system's temporary folder, or a path",
+        "Where deflated and Fortran-order arrays are rewritten.",
+    )
+    params: dict[str, Any] = Field(default_factory=dict)  # The model_* settings, without their prefix.
+
+    def per_head(self, name: str, heads: Collection[str]) -> dict[str, Any]:
+        """Spread a per-head setting over the heads; None where a head has no value."""
+        value = getattr(self, name)
+        by_head = isinstance(value, dict)
+        if by_head and name == "class_weight":
+            by_head = any(not isinstance(inner, float) for inner in value.values())
+        if not by_head:
+            return dict.fromkeys(heads, value)
+        if unknown := [head for head in value if head not in heads]:
+            raise InputError(f"{name} names the head {some(unknown)}, but the heads are {some(heads)}.")
+        return {head: value.get(head) for head in heads}
+
+
+TABLE = {name: field for name, field in Settings.model_fields.items() if name != "params"}
+
+
+def canonical_name(name: str) -> str:
+    name = name.replace("-", "_")
+    return _ALIASES.get(name, name)
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    """Check names and values, whether they come as text or as real types."""
+    values: dict[str, Any] = {}
+    params: dict[str, Any] = {}
+    for spelt, raw in given.items():
+        name, value = canonical_name(spelt), spelling.unquoted(raw)
+        if name not in TABLE and not name.startswith(MODEL_PREFIX):
+            raise InputError(f"There is no setting {spelt!r}. {_suggestion(name)}")
+        if name in values:
+            raise InputError(f"{name} is given twice, once as {spelt!r}. Keep one.")
+        if value is not None and name in TABLE:
+            values[name] = value
+        elif value is not None:
+            params[name.removeprefix(MODEL_PREFIX)] = spelling.literal(value)
+    try:
+        settings = Settings(**values, params=params)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise InputError(
+            f"{name} cannot be {str(values[name])[:200]!r}. Its values: {TABLE[name].title}."
+        ) from None
+    _check_together(settings)
+    return settings
+
+
+def _suggestion(name: str) -> str:
+    nearest = difflib.get_close_matches(name.lower(), [*TABLE, *_ALIASES], n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"`tapetrain train --help` lists them; a model's own settings start with {MODEL_PREFIX}."
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.input_keys == ():
+        raise InputError("input_keys is empty. Name at least one array, or leave it out.")
+    if settings.objective and settings.label_keys != ():
+        raise InputError("objective is for training with no labels. Add label_keys=[], or leave it out.")
+    if settings.momentum and settings.optimizer in ("adam", "adamw"):
+        raise InputError(f"momentum does not apply to {settings.optimizer}. Use optimizer=sgd or rmsprop.")
+    if settings.decay_steps and settings.lr_schedule != "cosine":
+        raise InputError(
+            "decay_steps is the end of the cosine schedule. Add lr_schedule=cosine, or leave it out."
+        )

@@ -1,0 +1,63 @@
+"""SIGTERM and Ctrl-C: they stop start-up at once, and training where it can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_received: int | None = None
+_deferring = False
+
+
+class Stopped(BaseException):
+    """A signal ended the job. Not an Exception, so that no library's handler swallows it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
+        self.signal = signal_number
+        self.exit_code = 128 + signal_number
+
+
+def received() -> int | None:
+    return _received
+
+
+def check() -> None:
+    if _received is not None:
+        raise Stopped(_received)
+
+
+def _handle(number: int, _frame: FrameType | None) -> None:
+    global _received
+    if _received is None:  # A second signal must not interrupt the clean-up after the first.
+        _received = number
+        if not _deferring:
+            raise Stopped(number)
+
+
+@contextmanager
+def handled() -> Iterator[None]:
+    """Turn the signals into `Stopped`. Without a handler, Linux drops them for a container's PID 1."""
+    global _received
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {number: signal.signal(number, _handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        _received = None
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Only note a signal; the code inside asks `received` when it is ready to stop."""
+    global _deferring
+    previous, _deferring = _deferring, True
+    try:
+        yield
+    finally:
+        _deferring = previous
