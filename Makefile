@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench image image-test push package-test
 
 install: .venv/.installed
 
@@ -23,3 +23,18 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
+
+package-test: install
+	container/package_test.sh
+
+# TARGET (gpu or cpu), BASE_IMAGE, REPOSITORY and TAG are described in docs/container.md.
+image:
+	docker build --target $(or $(TARGET),gpu) --tag tapetrain:$(or $(TARGET),gpu) \
+		$(addprefix --build-arg BASE_IMAGE=,$(BASE_IMAGE)) .
+
+image-test:
+	$(PYTHON) container/image_test.py $(addprefix --target=,$(TARGET)) $(addprefix --base-image=,$(BASE_IMAGE))
+
+push: install
+	$(BIN)/python container/push.py $(addprefix --target=,$(TARGET)) $(addprefix --base-image=,$(BASE_IMAGE)) \
+		$(addprefix --repository=,$(REPOSITORY)) $(addprefix --tag=,$(TAG))
