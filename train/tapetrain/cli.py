@@ -23,9 +23,7 @@ def cli() -> None:
 @click.option("--train", type=Path, help="An archive or a folder of them.")
 @click.option("--validation", type=Path, help="Data that is scored after each epoch.")
 @click.option("--test", type=Path, help="Data that is scored once, with the exported weights.")
-@click.option(
-    "--output", type=Path, metavar="DIR", help="Where the model, the results and the checkpoints go."
-)
+@click.option("--output", type=Path, metavar="DIR", help="Where the model, the results and the checkpoints go.")
 def train(
     train: Path | None, validation: Path | None, test: Path | None, output: Path | None, given: dict[str, Any]
 ) -> None:
@@ -47,15 +45,9 @@ def train(
 
 
 @cli.command(cls=SettingsCommand)
-@click.option(
-    "--size", default="40MB", show_default=True, help="The size of the training archive, such as 20GB."
-)
-@click.option(
-    "--output", type=Path, default="runs/demo", show_default=True, metavar="DIR", help="Where it all goes."
-)
-@click.option(
-    "--data-only", is_flag=True, help="Write DIR/data with its hyperparameters.json, and do not train."
-)
+@click.option("--size", default="40MB", show_default=True, help="The size of the training archive, such as 20GB.")
+@click.option("--output", type=Path, default="runs/demo", show_default=True, metavar="DIR", help="Where it all goes.")
+@click.option("--data-only", is_flag=True, help="Write DIR/data with its hyperparameters.json, and do not train.")
 def demo(size: str, output: Path, data_only: bool, given: dict[str, Any]) -> None:
     """Write seeded, synthetic sequences with rare labels, and train an LSTM on them."""
     from tapetrain import demo, job

@@ -31,7 +31,7 @@ def error(text: str) -> None:
 
 
 def table(title: str, rows: Mapping[str, str]) -> None:
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     say("\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())]))
 
 
@@ -104,9 +104,7 @@ def _show_bar(work: Progress, finished: threading.Event) -> None:
         return
     from rich import progress as bars
 
-    label, status = (
-        bars.TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}")
-    )
+    label, status = (bars.TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
     with bars.Progress(label, bars.BarColumn(20), status, transient=True, auto_refresh=False) as display:
         task = display.add_task(printable(work.label), total=work.total or None, status=work.status())
         while not finished.wait(0.2):

@@ -53,11 +53,8 @@ class SettingsCommand(click.Command):
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [
-            (f"--{name.replace('_', '-')}", f"{field.description} [{field.title}]")
-            for name, field in TABLE.items()
+            (f"--{name.replace('_', '-')}", f"{field.description} [{field.title}]") for name, field in TABLE.items()
         ]
         with formatter.section("Settings, each with one value (the default is listed first)"):
-            formatter.write_dl(
-                [*rows, ("--model-NAME", "A setting of the model itself, such as --model-units 64,64.")]
-            )
+            formatter.write_dl([*rows, ("--model-NAME", "A setting of the model itself, such as --model-units 64,64.")])
         super().format_epilog(ctx, formatter)

@@ -44,11 +44,7 @@ class Output:
     def under(cls, root: Path, checkpoints: Path | None = None) -> "Output":
         out = root / "output"
         return cls(
-            root / "model",
-            out / "data",
-            out / "tensorboard",
-            out / "failure",
-            checkpoints or root / "checkpoints",
+            root / "model", out / "data", out / "tensorboard", out / "failure", checkpoints or root / "checkpoints"
         )
 
     @property
@@ -64,9 +60,7 @@ class Output:
                 with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
                     probe.write(b"0")
             except OSError as error:
-                raise InputError(
-                    f"Cannot write to {folder}: {error.strerror}. Choose another output."
-                ) from None
+                raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another output.") from None
         with self._locked():
             self.failure.unlink(missing_ok=True)
             yield

@@ -85,61 +85,43 @@ class Settings(BaseModel):
         "What a head predicts. auto follows the model, its loss and the labels. Per head.",
     )
     positive_label: PerHead[Label] | None = _setting(
-        None,
-        "the last sorted value, or a label",
-        "The class whose probability a binary head gives. Per head.",
+        None, "the last sorted value, or a label", "The class whose probability a binary head gives. Per head."
     )
     loss: PerHead[str] | None = _setting(None, "by task, or a Keras name", "The loss. Per head.")
     metrics: PerHead[Names] | None = _setting(
         None, "by task, or a list of built-in or Keras names", "What is measured beside the loss. Per head."
     )
-    loss_weights: PerHead[Amount] | None = _setting(
-        None, "1, or a number from 0", "A head's weight. Per head."
-    )
-    class_weight: Annotated[ClassWeight | dict[str, ClassWeight], BeforeValidator(_class_weight)] | None = (
-        _setting(
-            None, "none, balanced, or a mapping of label to weight", "Classes' weights in the loss. Per head."
-        )
+    loss_weights: PerHead[Amount] | None = _setting(None, "1, or a number from 0", "A head's weight. Per head.")
+    class_weight: Annotated[ClassWeight | dict[str, ClassWeight], BeforeValidator(_class_weight)] | None = _setting(
+        None, "none, balanced, or a mapping of label to weight", "Classes' weights in the loss. Per head."
     )
     epochs: Count = _setting(10, "10, or a whole number from 1", "Passes over the training data.")
     batch_size: Count | Word[Literal["full"]] | None = _setting(
         None, "64, a whole number from 1, or full", "The examples of one step, over all devices."
     )
     micro_batch_size: Count | Word[Literal["auto"]] = _setting(
-        "auto",
-        "auto, or a whole number from 1",
-        "The most examples on a device at once. auto halves it until it fits.",
+        "auto", "auto, or a whole number from 1", "The most examples on a device at once. auto halves it until it fits."
     )
     accumulation_steps: Count | None = _setting(
-        None,
-        "derived, or a whole number from 1",
-        "Micro-batches per step and device. Give any two of the three.",
+        None, "derived, or a whole number from 1", "Micro-batches per step and device. Give any two of the three."
     )
-    updates_per_batch: Count = _setting(
-        1, "1, or a whole number", "Steps taken on each batch, each with a fresh tape."
-    )
+    updates_per_batch: Count = _setting(1, "1, or a whole number", "Steps taken on each batch, each with a fresh tape.")
     batch_norm: Word[Literal["micro", "exact"]] = _setting(
         "micro", "micro, exact", "Whether BatchNormalization sees each micro-batch alone, or the whole batch."
     )
     optimizer: Word[Literal["adam", "adamw", "sgd", "rmsprop"]] | None = _setting(
         None, "adam, adamw, sgd, rmsprop", "The optimizer. A compiled model's own is the default."
     )
-    learning_rate: Amount | None = _setting(
-        None, "0.001, or a number from 0", "The learning rate. Also spelt lr."
-    )
+    learning_rate: Amount | None = _setting(None, "0.001, or a number from 0", "The learning rate. Also spelt lr.")
     momentum: Fraction | None = _setting(None, "off, or from 0 to below 1", "Momentum, for sgd and rmsprop.")
-    weight_decay: Amount | None = _setting(
-        None, "off, or a number from 0", "Decoupled weight decay, per step."
-    )
+    weight_decay: Amount | None = _setting(None, "off, or a number from 0", "Decoupled weight decay, per step.")
     clip_norm: Positive | None = _setting(
         None, "off, or a number above 0", "The largest global norm of a batch's gradient."
     )
     lr_schedule: Word[Literal["constant", "cosine"]] = _setting(
         "constant", "constant, cosine", "The rate after the warm-up. cosine reaches 0 at step decay_steps."
     )
-    warmup_steps: Whole = _setting(
-        0, "0, or a whole number", "Steps over which the rate rises in a line from 0."
-    )
+    warmup_steps: Whole = _setting(0, "0, or a whole number", "Steps over which the rate rises in a line from 0.")
     decay_steps: Count | None = _setting(
         None, "the run's length at its first start, or a whole number", "The step at which cosine ends."
     )
@@ -149,9 +131,7 @@ class Settings(BaseModel):
     )
     seed: Whole = _setting(0, "0, or a whole number below 2^32", "Fixes the weights, the order and dropout.")
     normalize: Switch = _setting(
-        "auto",
-        "auto, true, false",
-        "Whether a built-in model standardises its input, inside the exported graph.",
+        "auto", "auto, true, false", "Whether a built-in model standardises its input, inside the exported graph."
     )
     validation_split: Fraction = _setting(
         0.0, "0, or a fraction below 1", "The share of the training data that is held out for validation."
@@ -164,26 +144,18 @@ class Settings(BaseModel):
         None, "best, last", "Which epoch's weights are exported. With no validation data the default is last."
     )
     precision: Word[Literal["float32", "mixed_float16", "mixed_bfloat16"]] = _setting(
-        "float32",
-        "float32, mixed_float16, mixed_bfloat16",
-        "The type that layers compute in. Sums stay float32.",
+        "float32", "float32, mixed_float16, mixed_bfloat16", "The type that layers compute in. Sums stay float32."
     )
-    xla: Switch = _setting(
-        "auto", "auto, true, false", "Whether XLA compiles the step. auto decides by rule."
-    )
+    xla: Switch = _setting("auto", "auto, true, false", "Whether XLA compiles the step. auto decides by rule.")
     check: Word[Literal["full", "quick"]] | None = _setting(
-        None,
-        "full, quick",
-        "quick reads headers, labels and a sample of rows. It is the default under FastFile.",
+        None, "full, quick", "quick reads headers, labels and a sample of rows. It is the default under FastFile."
     )
     resume: Word[Literal["auto", "never"]] = _setting(
         "auto", "auto, never", "auto continues from the newest checkpoint; never moves the earlier run aside."
     )
     checkpoint_seconds: Amount = _setting(300.0, "300, or a number from 0", "The time between checkpoints.")
     scratch_dir: str | None = _setting(
-        None,
-        "the system's temporary folder, or a path",
-        "Where deflated and Fortran-order arrays are rewritten.",
+        None, "the system's temporary folder, or a path", "Where deflated and Fortran-order arrays are rewritten."
     )
     params: dict[str, Any] = Field(default_factory=dict)  # The model_* settings, without their prefix.
 
@@ -226,9 +198,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         settings = Settings(**values, params=params)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        raise InputError(
-            f"{name} cannot be {str(values[name])[:200]!r}. Its values: {TABLE[name].title}."
-        ) from None
+        raise InputError(f"{name} cannot be {str(values[name])[:200]!r}. Its values: {TABLE[name].title}.") from None
     _check_together(settings)
     return settings
 
@@ -248,6 +218,4 @@ def _check_together(settings: Settings) -> None:
     if settings.momentum and settings.optimizer in ("adam", "adamw"):
         raise InputError(f"momentum does not apply to {settings.optimizer}. Use optimizer=sgd or rmsprop.")
     if settings.decay_steps and settings.lr_schedule != "cosine":
-        raise InputError(
-            "decay_steps is the end of the cosine schedule. Add lr_schedule=cosine, or leave it out."
-        )
+        raise InputError("decay_steps is the end of the cosine schedule. Add lr_schedule=cosine, or leave it out.")

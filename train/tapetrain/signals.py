@@ -28,6 +28,12 @@ def check() -> None:
         raise Stopped(_received)
 
 
+def relay(number: int) -> None:
+    """Note a signal that another host received."""
+    global _received
+    _received = _received or number
+
+
 def _handle(number: int, _frame: FrameType | None) -> None:
     global _received
     if _received is None:  # A second signal must not interrupt the clean-up after the first.

@@ -1,0 +1,90 @@
+"""How an epoch is cut: into batches, each device's share of a batch, and the micro-batches of a share."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tapetrain.errors import InputError
+from tapetrain.settings import Settings
+
+DEFAULT_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Batching:
+    examples: int
+    batch_size: int
+    micro_batch_size: int  # An upper bound.
+    replicas: int = 1
+    updates_per_batch: int = 1
+
+    @property
+    def accumulation_steps(self) -> int:
+        return math.ceil(self.batch_size / (self.micro_batch_size * self.replicas))
+
+    @property
+    def largest_micro_batch(self) -> int:
+        return math.ceil(self.batch_size / (self.accumulation_steps * self.replicas))
+
+    @property
+    def even(self) -> bool:
+        """Whether all micro-batches of a full batch have one size."""
+        return self.batch_size % (self.accumulation_steps * self.replicas) == 0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size) * self.updates_per_batch
+
+    def batch(self, step: int) -> range:
+        """The positions in the epoch that one of its steps trains on."""
+        start = step // self.updates_per_batch * self.batch_size
+        return range(start, min(start + self.batch_size, self.examples))
+
+    def examples_before(self, step: int) -> int:
+        return min(self.batch(step).start, self.examples)
+
+    def __str__(self) -> str:
+        sign = "=" if self.even else "<="
+        devices = f"{self.replicas} device{'s' * (self.replicas > 1)}"
+        return (
+            f"batch_size {self.batch_size:,} {sign} micro_batch_size {self.largest_micro_batch:,} "
+            f"x accumulation_steps {self.accumulation_steps:,} x {devices}"
+        )
+
+
+def part(whole: range, index: int, parts: int) -> range:
+    """One of `parts` consecutive parts whose sizes differ by at most one, the larger ones first."""
+    size, larger = divmod(len(whole), parts)
+    start = index * size + min(index, larger)
+    return whole[start : start + size + (index < larger)]
+
+
+def cut(whole: range, most: int) -> Iterator[range]:
+    """Cut into as few parts as `most` allows, as equal as possible, so that no tiny one is left over."""
+    parts = math.ceil(len(whole) / most)
+    return (part(whole, index, parts) for index in range(parts))
+
+
+def plan_batching(settings: Settings, examples: int, replicas: int = 1, auto_limit: int | None = None) -> Batching:
+    """Derive what is missing of batch, micro-batch and accumulation. `auto_limit` bounds an automatic micro-batch."""
+    batch = examples if settings.batch_size == "full" else settings.batch_size
+    micro, steps = settings.micro_batch_size, settings.accumulation_steps
+    if micro == "auto":
+        batch = batch or DEFAULT_BATCH_SIZE
+        micro = min(math.ceil(min(batch, examples) / ((steps or 1) * replicas)), auto_limit or batch)
+    elif batch is None:
+        batch = micro * steps * replicas if steps else DEFAULT_BATCH_SIZE
+    elif steps and (needed := math.ceil(batch / (micro * replicas))) != steps:
+        raise InputError(
+            f"batch_size={batch} with micro_batch_size={micro} on {replicas} device{'s' * (replicas > 1)} takes "
+            f"{needed} accumulation steps, but accumulation_steps={steps}. Give any two of the three."
+        )
+    return Batching(examples, min(batch, examples), micro, replicas, settings.updates_per_batch)
+
+
+def automatic_limit(example_bytes: int, on_gpu: bool) -> int:
+    """Bound micro_batch_size=auto by the host's memory: out of that, the kernel kills instead of raising."""
+    if on_gpu:
+        return max(2**29 // example_bytes, 1)
+    modest = min(max(2**23 // example_bytes, DEFAULT_BATCH_SIZE), 4096)
+    return max(min(modest, 2**27 // example_bytes), 1)

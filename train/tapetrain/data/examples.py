@@ -1,0 +1,182 @@
+"""A split's examples: its columns side by side, with the same number of rows in each."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tapetrain.console import some
+from tapetrain.data.columns import Column, Piece, pieces_of
+from tapetrain.data.keys import find_array
+from tapetrain.data.names import serving_name
+from tapetrain.data.order import Holdout
+from tapetrain.data.splits import Source, Sources
+from tapetrain.errors import InputError
+from tapetrain.settings import Settings
+
+MAX_EXAMPLES = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Examples:
+    inputs: dict[str, Column]  # Both by the name that the model is served with.
+    labels: dict[str, Column]
+    weights: Column | None
+    fingerprint: str
+    holdout: Holdout | None = None
+    held_out: bool = False  # Which side of the holdout these are.
+
+    def __len__(self) -> int:
+        if self.holdout is None:
+            return len(self.columns[0])
+        return self.holdout.held if self.held_out else self.holdout.total - self.holdout.held
+
+    @property
+    def columns(self) -> list[Column]:
+        """Each once: a key may be both an input and a label."""
+        weights = [self.weights] if self.weights else []
+        return list(dict.fromkeys([*self.inputs.values(), *self.labels.values(), *weights]))
+
+    @property
+    def ragged(self) -> bool:
+        return any(column.ragged for column in self.columns)
+
+    @property
+    def example_bytes(self) -> int:
+        """The largest example as float32, so that nothing derived from it depends on how the data was saved."""
+        return 4 * sum(math.prod(column.largest) for column in self.columns)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        """The rows of the columns that hold these examples."""
+        if self.holdout is None:
+            return indices
+        return self.holdout.held_rows(indices) if self.held_out else self.holdout.kept_rows(indices)
+
+
+def open_splits(sources: Sources, settings: Settings) -> dict[str, Examples]:
+    """Give every split's examples, under the training data's names. Nothing is staged yet."""
+    train = open_examples(sources.by_split["train"])
+    splits = {"train": train}
+    if settings.validation_split:
+        held = round(len(train) * settings.validation_split)
+        if not 0 < held < len(train):
+            raise InputError(
+                f"validation_split={settings.validation_split} of {len(train):,} examples leaves one side empty."
+            )
+        splits["train"] = replace(train, holdout=Holdout(len(train), held, settings.seed))
+        splits["validation"] = replace(splits["train"], held_out=True)
+    for split, source in sources.by_split.items():
+        if split != "train":
+            splits[split] = _named_like(train, open_examples(source))
+            if splits[split].fingerprint == train.fingerprint:
+                sources.warnings.append(
+                    f"The {split} data in {source.archives[0].path} is the training data, so its metrics say "
+                    "nothing about new examples. validation_split holds some out."
+                )
+    return splits
+
+
+def open_examples(source: Source) -> Examples:
+    keys = source.keys
+    pieces: dict[str, list[Piece]] = {key: [] for key in keys.all}
+    digest = hashlib.sha256()
+    for archive in source.archives:
+        lengths = {}
+        for key in pieces:
+            array = find_array(archive, key)
+            found = pieces_of(array)
+            pieces[key] += found
+            lengths[array.key] = sum(piece.rows for piece in found)
+            digest.update(" ".join(member.content_id() for member in array.members).encode() + b";")
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{key!r} has {count:,}" for key, count in lengths.items())
+            raise InputError(
+                f"In {archive.path}, the arrays differ in length: {listed}. Each needs one row per example."
+            )
+    if not pieces[keys.inputs[0]]:
+        raise InputError(f"There are no examples in {some(str(a.path) for a in source.archives)}. Save at least one.")
+    columns = {key: Column(key, found) for key, found in pieces.items()}
+    inputs, labels = ({serving_name(key): columns[key] for key in group} for group in (keys.inputs, keys.labels))
+    return _checked(Examples(inputs, labels, columns.get(keys.weights or ""), digest.hexdigest()[:16]))
+
+
+def _checked(examples: Examples) -> Examples:
+    if len(examples) > MAX_EXAMPLES:
+        raise InputError(f"There are {len(examples):,} examples; the limit is {MAX_EXAMPLES:,}.")
+    for column in examples.inputs.values():
+        if column.dtype.kind in "SU":
+            raise InputError(f"{column.pieces[0].member} holds text, which only labels may. Encode it as numbers.")
+        if column.ragged and len(column.shape) == 1 and column.dtype.kind == "f" and _by_shard(column):
+            raise _other_shape(column, next(p for p in column.pieces if p.shape != column.pieces[0].shape))
+    for column in examples.labels.values():
+        if column.ragged and not any(other.ragged for other in examples.inputs.values()):
+            raise _other_shape(column, next(p for p in column.pieces if p.shape != column.pieces[0].shape))
+    weights = examples.weights
+    if weights and (weights.shape not in ((), (1,)) or weights.dtype.kind in "SU"):
+        raise InputError(
+            f"{weights.pieces[0].member} has rows of {weights.shape} {weights.dtype}, but weights are one number "
+            "per example. Set weight_key to another array, or to [] for none."
+        )
+    return examples
+
+
+def _by_shard(column: Column) -> bool:
+    """Tables of different widths are a mistake far more often than they are signals of different lengths."""
+    return all(piece.first_row == 0 and not piece.member.dtype.hasobject for piece in column.pieces)
+
+
+def _other_shape(column: Column, piece: Piece) -> InputError:
+    first = column.pieces[0]
+    return InputError(
+        f"Archives disagree: {first.member} has examples of shape {first.shape}, but {piece.member} has "
+        f"{piece.shape}. Save them alike, or move one away."
+    )
+
+
+def _named_like(train: Examples, other: Examples) -> Examples:
+    for ours, theirs in zip(
+        [*train.inputs.values(), *train.labels.values()], [*other.inputs.values(), *other.labels.values()], strict=True
+    ):
+        # Labels may be a column in one split and flat in another.
+        flat = {ours.shape, theirs.shape} <= {(), (1,)}
+        fractions = ours in train.inputs.values() and theirs.dtype.kind == "f" and ours.dtype.kind != "f"
+        if len(ours.shape) != len(theirs.shape) and not flat:
+            raise _other_shape(ours, theirs.pieces[0])
+        if fractions or (ours.dtype.kind in "SU") != (theirs.dtype.kind in "SU"):
+            raise InputError(
+                f"Archives disagree: {ours.pieces[0].member} is {ours.dtype}, but {theirs.pieces[0].member} is "
+                f"{theirs.dtype}. Save both with one type."
+            )
+    return replace(
+        other,
+        inputs=dict(zip(train.inputs, other.inputs.values(), strict=True)),
+        labels=dict(zip(train.labels, other.labels.values(), strict=True)),
+    )
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a model is fed under one name: one example's shape, with None where sizes vary, and its type."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+
+
+def describe_inputs(splits: dict[str, Examples]) -> dict[str, Input]:
+    described = {}
+    for name, first in splits["train"].inputs.items():
+        columns = [examples.inputs[name] for examples in splits.values()]
+        for column in columns:
+            # A size that is fixed in training is part of the model; only lengths may still vary elsewhere.
+            pairs = list(zip(first.shape, column.shape, strict=False))
+            if any(ours not in (None, theirs) for ours, theirs in (pairs[-1:] if first.ragged else pairs)):
+                raise _other_shape(first, next(p for p in column.pieces if p.shape != first.pieces[0].shape))
+        shape = tuple(
+            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(c.shape for c in columns), strict=False)
+        )
+        dtype = (
+            np.result_type(*(column.fed_dtype for column in columns)) if first.dtype.kind != "f" else first.fed_dtype
+        )
+        described[name] = Input(shape, dtype.name)
+    return described

@@ -1,0 +1,96 @@
+"""`tapetrain inspect`: take a job's own path through the data, and report instead of training."""
+
+from pathlib import Path
+from typing import Any
+
+from tapetrain import console
+from tapetrain.data import staging
+from tapetrain.data.archives import Archive, find_archives
+from tapetrain.data.heads import Head
+from tapetrain.data.prepared import Data
+from tapetrain.data.tasks import infer_heads
+from tapetrain.errors import InputError
+from tapetrain.places import Channels
+from tapetrain.settings import Settings
+
+_MOST_SHOWN = 20
+
+
+def inspect(path: Path, settings: Settings) -> dict[str, Any]:
+    """What could not be found out, because a fault came first, stays empty."""
+    result: dict[str, Any] = {"archives": [], "splits": {}, "heads": {}, "scratch_bytes": None, "faults": []}
+    try:
+        result["archives"] = [_archive(archive) for archive in find_archives(path)]
+        data = Data.find(Channels(path), settings)
+        result["scratch_bytes"] = staging.scratch_bytes(data.columns)
+        for split, examples in data.splits.items():
+            result["splits"][split] = {
+                "examples": len(examples),
+                "input_keys": [column.key for column in examples.inputs.values()],
+                "label_keys": [column.key for column in examples.labels.values()],
+                "weight_key": examples.weights.key if examples.weights else None,
+                "fingerprint": examples.fingerprint,
+            }
+        if settings.check == "quick":
+            data.stage()  # A full pass reads in order, and so needs no staging; a sample does.
+        data.check()
+        heads, warnings = infer_heads(data.splits, data.findings, settings)
+        result["heads"] = {name: _head(head) for name, head in heads.items()}
+        for warning in warnings:
+            console.warn(warning)
+    except InputError as error:
+        result["faults"].append(str(error))
+    return result
+
+
+def _archive(archive: Archive) -> dict[str, Any]:
+    members = [
+        {
+            "key": member.key,
+            "shape": list(member.shape),
+            "dtype": str(member.dtype),
+            "compression": "deflated" if member.deflated else "stored",
+            "order": "Fortran" if member.fortran else "C",
+            "bytes": member.size,
+            "fault": member.fault,
+        }
+        for member in (array.members[0] for array in archive.arrays.values() if not array.numbers)
+    ]
+    return {"path": str(archive.path), "members": members}
+
+
+def _head(head: Head) -> dict[str, Any]:
+    return {"task": head.task, "classes": list(head.classes), "counts": list(head.counts), "summary": head.describe()}
+
+
+def show(result: dict[str, Any]) -> None:
+    for archive in result["archives"][:_MOST_SHOWN]:
+        rows = {member["key"]: _member_line(member) for member in archive["members"][:_MOST_SHOWN]}
+        console.table(archive["path"], rows | _rest(archive["members"], "members") or {"": "no arrays"})
+    if len(result["archives"]) > _MOST_SHOWN:
+        console.say(f"... and {len(result['archives']) - _MOST_SHOWN:,} more archives")
+    if result["splits"]:
+        rows = {split: _split_line(found) for split, found in result["splits"].items()}
+        needed = result["scratch_bytes"]
+        console.table("A job would read", rows | {"scratch": console.size(needed) if needed else "none"})
+    for name, head in result["heads"].items():
+        shown = list(zip(head["classes"], head["counts"], strict=True))[:_MOST_SHOWN]
+        rows = {repr(label): f"{count:>10,.0f}  {count / max(sum(head['counts']), 1):6.1%}" for label, count in shown}
+        console.table(f"Head {name}: {head['summary']}", rows | _rest(head["classes"], "classes"))
+    for fault in result["faults"]:
+        console.error(fault)
+
+
+def _rest(items: list[Any], noun: str) -> dict[str, str]:
+    return {"...": f"and {len(items) - _MOST_SHOWN:,} more {noun}"} if len(items) > _MOST_SHOWN else {}
+
+
+def _member_line(member: dict[str, Any]) -> str:
+    facts = f"{tuple(member['shape'])} {member['dtype']}, {console.size(member['bytes'])}, {member['compression']}"
+    return member["fault"] or facts + (", Fortran order" if member["order"] == "Fortran" else "")
+
+
+def _split_line(found: dict[str, Any]) -> str:
+    weights = f", weights {found['weight_key']!r}" if found["weight_key"] else ""
+    labels = console.some(found["label_keys"]) or "none"
+    return f"{found['examples']:,} examples; inputs {console.some(found['input_keys'])}, labels {labels}{weights}"

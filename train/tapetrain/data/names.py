@@ -1,0 +1,50 @@
+"""What the names of files and keys say."""
+
+import re
+
+INPUT_NAMES = ("x", "inputs", "input", "images", "image", "features", "data", "samples")
+LABEL_NAMES = ("y", "targets", "target", "labels", "label", "responses")
+WEIGHT_NAMES = ("sample_weight", "sample_weights", "example_weight", "example_weights", "weights")
+SPLITS = ("train", "validation", "test")
+
+_SPLIT_OF = {
+    **dict.fromkeys(("training", "train"), "train"),
+    **dict.fromkeys(("validation", "valid", "val"), "validation"),
+    **dict.fromkeys(("testing", "test"), "test"),
+}
+_SPLIT = f"(?P<split>{'|'.join(_SPLIT_OF)})"
+_USUAL = f"(?P<bare>{'|'.join(INPUT_NAMES + LABEL_NAMES)})"
+_KEY_FORMS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (rf"(?P<bare>.+)[_\-./ ]{_SPLIT}", rf"{_SPLIT}[_\-./ ](?P<bare>.+)", _USUAL + _SPLIT, _SPLIT + _USUAL)
+]
+
+
+def split_of_key(key: str) -> tuple[str | None, str]:
+    """Part `x_train` or `trainX` into its split and the rest."""
+    for form in _KEY_FORMS:
+        if match := form.fullmatch(key):
+            return _SPLIT_OF[match["split"].lower()], match["bare"]
+    return None, key
+
+
+def split_of_path(parts: tuple[str, ...]) -> str | None:
+    """Find the split in `mnist_val.npz` or `val/0.npz`. The innermost name that has just one decides."""
+    for part in reversed(parts):
+        words = re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", part)
+        splits = {_SPLIT_OF[word.lower()] for word in words if word.lower() in _SPLIT_OF}
+        if len(splits) == 1:
+            return splits.pop()
+    return None
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts shard-2 before shard-10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def serving_name(key: str) -> str:
+    """Make an ASCII identifier of a key, since TensorFlow refuses or silently renames anything else."""
+    name = re.sub(r"[^A-Za-z0-9_]", "_", key)
+    return name if name[:1].isalpha() else f"key_{name}"

@@ -1,0 +1,121 @@
+"""Which example comes when: pure functions of the seed, the epoch and the position, with nothing stored."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+BLOCK_BYTES = 2**20
+WINDOW_BLOCKS = 128
+_ROUNDS = 6
+
+
+def derive(*parts: object) -> int:
+    """Make an independent 63-bit key from a seed and what it is for."""
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest()) >> 1
+
+
+def scramble(values: np.ndarray, key: int) -> np.ndarray:
+    """Hash each value to 32 bits. NumPy's generators may change between releases; this does not."""
+    mixed = (values.astype(np.uint64) + np.uint64(key)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    return (mixed >> np.uint64(32)).view(np.int64)
+
+
+def permute(positions: np.ndarray, count: int, key: int) -> np.ndarray:
+    """Map positions one to one onto range(count), by a Feistel network on a square just above `count`."""
+    side = max(math.isqrt(max(count - 1, 0)) + 1, 4)
+    keys = [derive(key, turn) for turn in range(_ROUNDS)]
+    result, outside = positions.astype(np.int64), np.arange(len(positions))
+    while len(outside):  # What lands beyond `count` goes round again, which keeps the map one to one.
+        left, right = np.divmod(result[outside], side)
+        for round_key in keys:
+            left, right = right, left + (scramble(right, round_key) * side >> 32)
+            right -= side * (right >= side)
+        result[outside] = left * side + right
+        outside = outside[result[outside] >= count]
+    return result
+
+
+@dataclass(frozen=True)
+class Order:
+    """Maps positions in an epoch to examples."""
+
+    count: int
+    shuffle: str = "false"
+    seed: int = 0
+    example_bytes: int = 1
+
+    @property
+    def block(self) -> int:
+        return max(BLOCK_BYTES // self.example_bytes, 1)
+
+    @property
+    def window(self) -> int:
+        """With shuffle=blocks, each run of this many positions draws on the same few blocks."""
+        return self.block * WINDOW_BLOCKS
+
+    def examples(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        key = derive(self.seed, "order", epoch)
+        if self.shuffle == "false":
+            return positions
+        if self.shuffle == "rows":
+            return permute(positions, self.count, key)
+        # Windows are of equal size, give or take a block: a short last one would hardly be mixed.
+        mixed, windows = np.empty_like(positions), self.window_of(positions)
+        for window in np.unique(windows).tolist():
+            start, stop = self.window_bounds(window)
+            inside = windows == window
+            mixed[inside] = start + permute(positions[inside] - start, stop - start, derive(key, "window", window))
+        return self._from_blocks(mixed, key)
+
+    def window_of(self, positions: np.ndarray) -> np.ndarray:
+        blocks, windows = self._blocks_and_windows()
+        return ((positions // self.block + 1) * windows - 1) // blocks
+
+    def window_bounds(self, window: int) -> tuple[int, int]:
+        blocks, windows = self._blocks_and_windows()
+        start, stop = (index * blocks // windows * self.block for index in (window, window + 1))
+        return start, min(stop, self.count)
+
+    def window_examples(self, epoch: int, window: int) -> np.ndarray:
+        """All that a window draws on, in the order of the data."""
+        return np.sort(self._from_blocks(np.arange(*self.window_bounds(window)), derive(self.seed, "order", epoch)))
+
+    def _blocks_and_windows(self) -> tuple[int, int]:
+        blocks = math.ceil(self.count / self.block)
+        return blocks, math.ceil(blocks / WINDOW_BLOCKS)
+
+    def _from_blocks(self, places: np.ndarray, key: int) -> np.ndarray:
+        slots, offsets = np.divmod(places, self.block)
+        whole = slots < self.count // self.block  # The short block at the end keeps its slot.
+        slots[whole] = permute(slots[whole], self.count // self.block, key)
+        # The rotation moves the blocks' borders each epoch, and with them the short block.
+        return (slots * self.block + offsets + key % self.count) % self.count
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Sets `held` of `total` rows aside: one, by lot, from each of `held` equal stretches.
+
+    So the draw covers the whole data set evenly, even one sorted by class, and both sides keep
+    the order of the data, which block reads need.
+    """
+
+    total: int
+    held: int
+    seed: int
+
+    def held_rows(self, indices: np.ndarray) -> np.ndarray:
+        start, stop = indices * self.total // self.held, (indices + 1) * self.total // self.held
+        return start + scramble(indices, derive(self.seed, "holdout")) % (stop - start)
+
+    def kept_rows(self, indices: np.ndarray) -> np.ndarray:
+        stretch = ((indices + 1) * self.held - 1) // (self.total - self.held)
+        rows = indices + stretch
+        return rows + (rows >= self.held_rows(stretch))
+
+    def is_held(self, rows: np.ndarray) -> np.ndarray:
+        return rows == self.held_rows(((rows + 1) * self.held - 1) // self.total)

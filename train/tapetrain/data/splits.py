@@ -1,0 +1,96 @@
+"""Decide which archives, or which of their members, serve training, validation and the test."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tapetrain.console import some
+from tapetrain.data.archives import Archive, find_archives, parts_by_split
+from tapetrain.data.keys import Keys, MissingKey, choose_keys, find_key
+from tapetrain.data.names import split_of_key
+from tapetrain.errors import InputError
+from tapetrain.places import Channels
+from tapetrain.settings import Settings
+
+Parts = dict[str | None, list[Archive]]
+# For a channel that lacks its own split's part, what stands in, best first. None is the unnamed part.
+_STAND_INS: dict[str, tuple[str | None, ...]] = {
+    "train": ("train", None),
+    "validation": ("validation", None, "test", "train"),
+    "test": ("test", None, "validation", "train"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    archives: list[Archive]
+    keys: Keys
+
+
+@dataclass(frozen=True)
+class Sources:
+    by_split: dict[str, Source]
+    warnings: list[str]
+
+
+def find_sources(channels: Channels, settings: Settings) -> Sources:
+    """Read only headers. The training channel also serves the splits that have no channel of their own."""
+    given = channels.given()
+    found = {path: parts_by_split(find_archives(path), settings.input_keys) for path in dict.fromkeys(given.values())}
+    warnings: list[str] = []
+    archives = {split: part_for(split, path, found[path], warnings) for split, path in given.items()}
+    train = archives["train"]
+    keys = choose_keys(train[0], settings)
+    _refuse_held_out_keys(train[0], settings)
+    sources = {"train": Source(train, keys)}
+    for split in ("validation", "test"):
+        beside = found[given["train"]].get(split)
+        if split in archives:
+            sources[split] = Source(archives[split], _keys_like(keys, archives[split][0], settings))
+        elif beside and not any(beside is part for part in archives.values()):
+            try:
+                sources[split] = Source(beside, _keys_like(keys, beside[0], settings))
+            except MissingKey as error:
+                warnings.append(f"The {split} part is not used. {error}")
+    if settings.validation_split and "validation" in sources:
+        path = sources["validation"].archives[0].path
+        raise InputError(f"validation_split is set, but {path} already holds validation data. Leave one out.")
+    return Sources(sources, warnings)
+
+
+def part_for(split: str, channel: Path, parts: Parts, warnings: list[str]) -> list[Archive]:
+    """Pick the part of a channel that serves a split."""
+    for name in _STAND_INS[split]:
+        if name in parts:
+            if name == split and None in parts:
+                unnamed = some(archive.path.name for archive in parts[None])
+                warnings.append(f"For {split} data, {channel} has a part named so; {unnamed} is passed over.")
+            elif name not in (split, None) and len(parts) > 1:
+                warnings.append(f"{channel} has no {split} part, so its {name} part stands in.")
+            return parts[name]
+    (name, archives), *others = parts.items()
+    if others or any(archive.split_by_key for archive in archives):
+        raise InputError(
+            f"{channel} holds only {' and '.join(map(str, parts))} data, which is never trained on "
+            f"({archives[0].path} has {archives[0].listing()}). Point train at the training data."
+        )
+    warnings.append(f"{archives[0].path} is named like {name} data, but is all there is to train on.")
+    return archives
+
+
+def _refuse_held_out_keys(archive: Archive, settings: Settings) -> None:
+    for key in settings.input_keys or ():
+        split, bare = split_of_key(key)
+        if archive.split_by_key and split in ("validation", "test"):
+            raise InputError(f"input_keys names {key!r}, but {split} data is never trained on. Name {bare!r}.")
+
+
+def _keys_like(train: Keys, archive: Archive, settings: Settings) -> Keys:
+    """Another split may use other usual names than the training data, and may lack weights."""
+    try:
+        keys = Keys(*(tuple(find_key(archive, key) for key in group) for group in (train.inputs, train.labels)))  # type: ignore[arg-type]
+    except MissingKey:
+        keys = choose_keys(archive, settings.model_copy(update={"weight_key": None}))
+    try:
+        return replace(keys, weights=train.weights and find_key(archive, train.weights))
+    except MissingKey:
+        return replace(keys, weights=None)

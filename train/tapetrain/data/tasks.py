@@ -1,0 +1,219 @@
+"""Infer each head's task from the settings, the model and the labels, in that order; ask where it is a toss-up."""
+
+from dataclasses import dataclass, replace
+
+from tapetrain.console import some
+from tapetrain.data.checking import MAX_CLASSES, Findings, Label, LabelStatistics
+from tapetrain.data.columns import Shape
+from tapetrain.data.examples import Examples
+from tapetrain.data.heads import Form, Head
+from tapetrain.errors import InputError
+from tapetrain.settings import Settings, Task
+
+_FEW_VALUES = 20
+
+
+class TossUp(InputError):
+    """The labels alone do not settle the task. A user's model still may."""
+
+
+@dataclass(frozen=True)
+class Hint:
+    """What a user's model says about one of its outputs."""
+
+    shape: Shape  # For one example.
+    activation: str | None = None  # sigmoid or softmax.
+    loss_family: str | None = None  # binary, multiclass or regression.
+
+    @property
+    def units(self) -> int | None:
+        return self.shape[-1] if self.shape else 1
+
+
+def infer_heads(
+    splits: dict[str, Examples], findings: dict[str, Findings], settings: Settings, hints: dict[str, Hint] | None = None
+) -> tuple[dict[str, Head], list[str]]:
+    """Give the heads, and warnings about them."""
+    train = splits["train"]
+    tasks, positives = (settings.per_head(name, train.labels) for name in ("task", "positive_label"))
+    heads, warnings = {}, list[str]()
+    for name in train.labels:
+        statistics = {split: found.labels[name] for split, found in findings.items()}
+        labels = _Labels(name, train, statistics, (hints or {}).get(name), warnings)
+        head = labels.head(labels.task() if tasks[name] in (None, "auto") else tasks[name])
+        if head.task == "binary":
+            head = _with_positive(head, positives[name], warnings)
+        elif positives[name] is not None and (len(train.labels) == 1 or isinstance(settings.positive_label, dict)):
+            raise InputError(f"positive_label is set for {name!r}, which is {head.task}, not binary.")
+        heads[name] = head
+    return heads, warnings
+
+
+def _with_positive(head: Head, label: str | None, warnings: list[str]) -> Head:
+    if label is not None and head.index_of_text(label, "positive_label") == 0:
+        return replace(head, classes=head.classes[::-1], counts=head.counts[::-1])
+    if label is None and head.counts[1] > head.counts[0]:
+        warnings.append(
+            f"The positive label of {head.name!r} is {head.classes[1]!r}, the majority, and precision and recall "
+            f"describe it. For the rarer class, set positive_label={head.classes[0]}."
+        )
+    return head
+
+
+class _Labels:
+    def __init__(
+        self, name: str, train: Examples, statistics: dict[str, LabelStatistics], hint: Hint | None, warnings: list[str]
+    ) -> None:
+        column = train.labels[name]
+        self.name, self.statistics, self.hint, self.warnings = name, statistics, hint, warnings
+        self.where = str(column.pieces[0].member)
+        self.train = statistics["train"]
+        self.counts = dict(self.train.counts or ())
+        self.named = column.dtype.kind in "SUb"
+        self.zero_one = bool(self.counts) and self.counts.keys() <= {0, 1}
+        is_column = column.shape[-1:] == (1,)
+        self.shape = column.shape[:-1] if is_column else column.shape
+        # Whether the last axis may run over time steps or pixels, and whether it must.
+        self.surely_positions = is_column or not self.shape or self.shape[-1] is None or column.dtype.kind in "SU"
+        self.maybe_positions = self.surely_positions or any(
+            other.shape[: len(self.shape)] == self.shape
+            and (len(other.shape) > 1 or other.dtype.kind in "iu")
+            and (other is not column or other.dtype.kind in "iu")
+            for other in train.inputs.values()
+        )
+        self.follows_steps = any(len(other.shape) > len(self.shape) for other in train.inputs.values())
+
+    def task(self) -> Task:
+        return (self.hint and self._task_of_model(self.hint)) or self._task_of_labels()
+
+    def _task_of_model(self, hint: Hint) -> Task | None:
+        per_column = not self.surely_positions and len(hint.shape) == len(self.shape)
+        says = hint.loss_family or {"sigmoid": "binary", "softmax": "multiclass"}.get(hint.activation or "")
+        if says == "binary":
+            if per_column:
+                return "multilabel" if self.zero_one else "regression"
+            return "binary" if self.train.whole or self.named else "regression"
+        if says in ("multiclass", "regression"):
+            return "multiclass" if says == "multiclass" else "regression"
+        if not self.train.whole or self.named:
+            return None
+        if per_column:
+            return None if self.zero_one else "regression"
+        if hint.units == 1:
+            return "binary" if len(self.counts) == 2 else "regression"
+        return "multiclass"
+
+    def _task_of_labels(self) -> Task:
+        if not (self.named or self.train.whole):
+            return "regression"
+        if not self.surely_positions:
+            if self.zero_one and self.train.sums_to_one:
+                return "multiclass"
+            if self.zero_one and not self.maybe_positions:
+                return "multilabel"
+            if self.zero_one:
+                raise self._toss_up(f"rows of {self.shape} zeros and ones", "multilabel, or binary (per position)")
+            if not self.maybe_positions:
+                raise self._toss_up(f"rows of {self.shape} whole numbers", "regression, or multiclass (per position)")
+        values = list(self.counts)
+        gapless = self.train.integers and bool(values) and _run_from(values) in (0, 1)
+        if self.named or gapless or 0 < len(values) <= _FEW_VALUES:
+            return "binary" if len(values) == 2 else "multiclass"
+        count = f"{len(values):,}" if values else f"over {MAX_CLASSES:,}"
+        raise self._toss_up(f"{count} different whole numbers", "regression or multiclass")
+
+    def _toss_up(self, found: str, choices: str) -> TossUp:
+        return TossUp(f"{self.where} holds {found}, which could be read in two ways. Set task to {choices}.")
+
+    def head(self, task: Task) -> Head:
+        if task == "regression":
+            return self._regression()
+        one_hot = not self.surely_positions and self.zero_one and self.train.sums_to_one
+        if task == "multilabel":
+            if self.surely_positions or not self.zero_one:
+                raise InputError(f"task=multilabel needs rows of zeros and ones, but {self._found()}.")
+            return self._by_column(task, "vectors")
+        if one_hot and (task == "multiclass" or self.shape[-1] == 2):
+            return self._by_column(task, "one_hot")
+        if task == "multiclass" and not self.surely_positions and self.train.sums_to_one:
+            return self._by_column(task, "vectors")
+        return self._by_value(task)
+
+    def _regression(self) -> Head:
+        if self.counts and isinstance(next(iter(self.counts)), str):
+            raise InputError(f"Regression needs numbers, but {self._found()}. Set task, or use a classifier.")
+        if self.surely_positions or (self.maybe_positions and self.follows_steps):
+            return Head(self.name, "regression", 1, positions=self.shape)
+        return Head(self.name, "regression", self.shape[-1] or 1, positions=self.shape[:-1])
+
+    def _by_column(self, task: Task, form: Form) -> Head:
+        counts = tuple(self.train.column_sums)
+        for split, other in self.statistics.items():
+            zero_one = {value for value, _ in other.counts or [(2, 0)]} <= {0, 1}
+            fits = zero_one if task == "multilabel" else other.sums_to_one and (zero_one or form == "vectors")
+            if len(other.column_sums) != len(counts) or not fits:
+                raise InputError(
+                    f"The {split} labels of {self.name!r} are not {task} rows of {len(counts)} like {self.where}."
+                )
+            self._name_unseen(split, [i for i, count in enumerate(other.column_sums) if count and not counts[i]])
+        if task != "multilabel" and sum(count > 0 for count in counts) < 2:
+            raise self._single_class(counts.index(max(counts)))
+        units = 1 if task == "binary" else len(counts)
+        return Head(
+            self.name, task, units, tuple(range(len(counts))), counts, self.train.vectors, self.shape[:-1], form
+        )
+
+    def _by_value(self, task: Task) -> Head:
+        if any(other.counts is None for other in self.statistics.values()):
+            raise InputError(f"{self.where} has more than the limit of {MAX_CLASSES:,} classes. Is it task=regression?")
+        if len(self.counts) == 1:
+            raise self._single_class(*self.counts)
+        if task == "binary" and len(self.counts) > 2:
+            raise InputError(
+                f"The head {self.name!r} is binary, by the task setting or the model's sigmoid, but {self._found()}. "
+                f"Use task=multiclass and an output of {len(self.counts):,} units."
+            )
+        values = set(self.counts)
+        for split, other in self.statistics.items():
+            unseen = [value for value, _ in other.counts or () if value not in self.counts]
+            if unseen and task == "binary":
+                raise InputError(
+                    f"The class {some(unseen)} of {self.name!r} appears only in the {split} data; "
+                    f"{self.where} has {some(self.counts)}. Label both alike."
+                )
+            self._name_unseen(split, unseen)
+            values.update(unseen)
+        classes = sorted(values) if task == "binary" else self._as_model_numbers_them(sorted(values))
+        counts = tuple(self.counts.get(value, 0) for value in classes)
+        units = 1 if task == "binary" else len(classes)
+        return Head(self.name, task, units, tuple(classes), counts, sum(counts), self.shape)
+
+    def _as_model_numbers_them(self, values: list[Label]) -> list[Label]:
+        """As under `fit`, a wider output takes labels with gaps as column numbers: a vocabulary, say."""
+        units = self.hint and self.hint.units
+        complete = _run_from(values) == 0 and not self.shape if self.train.whole else True
+        if not units or units <= len(values) or self.named or complete or not set(values) <= set(range(units)):
+            return values
+        self.warnings.append(
+            f"The model has {units:,} columns for {self.name!r}, which has {len(values):,} classes. "
+            "Each label is taken as the number of its column."
+        )
+        return list(range(units))
+
+    def _name_unseen(self, split: str, values: list) -> None:
+        if values:
+            self.warnings.append(
+                f"The class {some(values)} of {self.name!r} appears only in the {split} data, so it cannot be learned."
+            )
+
+    def _single_class(self, value: Label) -> InputError:
+        return InputError(f"{self.where} has a single class to train on, {value!r}. Add examples of another.")
+
+    def _found(self) -> str:
+        values = f"the values {some(self.counts)}" if self.counts else "very many values"
+        return f"{self.where} has labels of shape {self.shape} with {values}"
+
+
+def _run_from(values: list) -> int | None:
+    """The first of sorted whole numbers that have no gap."""
+    return values[0] if values[-1] - values[0] == len(values) - 1 else None
