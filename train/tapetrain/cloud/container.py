@@ -25,9 +25,7 @@ def train(flags: dict[str, Any]) -> None:
     base = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
     config = base / "input" / "config"
     if not config.is_dir():
-        raise InputError(
-            f"There is no job under {base}. To train on local files, pass --train PATH and --output DIR."
-        )
+        raise InputError(f"There is no job under {base}. To train on local files, pass --train PATH and --output DIR.")
     output = Output.under(base, _checkpoint_folder(config))
     with job.recording_failure(output):
         # The toolkit's own parsing loses types: it makes 1.1 of "1.10" and leaves "False" truthy.
@@ -48,9 +46,7 @@ def _checkpoint_folder(config: Path) -> Path | None:
 def _environment(config: Path) -> Any:
     if sys.platform != "linux":
         raise InputError("The container's job needs Linux. Pass --train PATH and --output DIR instead.")
-    resources, inputs = (
-        spelling.read_file(config / f"{name}config.json") for name in ("resource", "inputdata")
-    )
+    resources, inputs = (spelling.read_file(config / f"{name}config.json") for name in ("resource", "inputdata"))
     if not inputs:
         raise InputError("The job has no channels. Add one named train.")
     if resources.get("current_host") not in resources.get("hosts", ()):
@@ -103,7 +99,5 @@ def _ours(hyperparameters: dict[str, Any], flags: dict[str, Any]) -> dict[str, A
     return {
         name: value
         for name, value in hyperparameters.items()
-        if not name.startswith(("sagemaker_", "_tuning_"))
-        and name != "model_dir"
-        and canonical_name(name) not in flags
+        if not name.startswith(("sagemaker_", "_tuning_")) and name != "model_dir" and canonical_name(name) not in flags
     }

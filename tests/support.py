@@ -1,0 +1,74 @@
+"""What many tests share: tiny data, and running a job or a command."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tapetrain
+from tapetrain.__main__ import run
+
+ROOT = Path(__file__).parents[1]
+TAPETRAIN = [sys.executable, "-m", "tapetrain"]
+
+
+def real_archive(name):
+    """Public archives are not part of the project; the tests that read them skip where they are absent."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not here")
+    return path
+
+
+def save(path, **arrays):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, **arrays)
+    return path
+
+
+def table(count=40, features=5, classes=2, seed=0):
+    """Rows whose class follows from their values; `classes=None` gives a number to regress."""
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(count, features)).astype(np.float32)
+    score = x[:, 0] + 0.5 * x[:, 1]
+    if classes is None:
+        return {"X": x, "y": score}
+    return {"X": x, "y": np.argsort(np.argsort(score)) * classes // count}
+
+
+def objects(arrays):
+    return np.fromiter(arrays, object, len(arrays))
+
+
+def fit(model=None, data=None, *, output="out", **settings):
+    """Run a whole job in this process, on arrays or on a path."""
+    train = save("train.npz", **data) if isinstance(data, dict) else data or "train.npz"
+    for split in ("validation", "test"):
+        if isinstance(settings.get(split), dict):
+            settings[split] = save(f"{split}.npz", **settings[split])
+    return tapetrain.fit(model, train=train, output=output, **{"epochs": 1, **settings})
+
+
+def command(*words):
+    """Run a command in this process, and give its exit code."""
+    return run([str(word) for word in words])
+
+
+def metrics_of(output="out"):
+    return json.loads(Path(output, "output/data/metrics.json").read_text())
+
+
+def without_times(history):
+    return [{name: value for name, value in record.items() if name != "seconds"} for record in history]
+
+
+def serve(output="out", **inputs):
+    """Answer a request with the exported model, loaded by TensorFlow alone."""
+    from tapetrain.runtime import tf
+
+    loaded = tf.saved_model.load(str(Path(output, "model/000000001")))
+    answer = loaded.signatures["serving_default"](**{name: tf.constant(value) for name, value in inputs.items()})
+    return {name: value.numpy() for name, value in answer.items()}

@@ -1,0 +1,110 @@
+"""Fit the passes to the device: whether XLA compiles them, and a micro-batch that its memory holds."""
+
+import math
+from dataclasses import replace
+
+from tapetrain import console
+from tapetrain.data.batching import Batching
+from tapetrain.data.prepared import Data
+from tapetrain.data.turns import Turns
+from tapetrain.engine.exact_batch_norm import ExactBatchNorm, training_batch_norms
+from tapetrain.engine.metrics import Tally
+from tapetrain.engine.passes import Evaluation, NotCompilable, OutOfMemory, Rig, Training
+from tapetrain.engine.update import Update
+from tapetrain.errors import InputError, JobError
+from tapetrain.runtime import keras
+
+_TURNS_THAT_REPAY_COMPILING = 100
+_CONVOLUTIONS = ("Conv", "SeparableConv", "DepthwiseConv")
+
+
+class Passes:
+    def __init__(self, rig: Rig, data: Data, update: Update, batching: Batching) -> None:
+        self.rig, self.data, self.update, self.batching = rig, data, update, batching
+        self._batch_norms = training_batch_norms(rig.assembly.network)
+        wants_exact = data.settings.batch_norm == "exact" and self._batch_norms
+        self._exact = ExactBatchNorm(update) if wants_exact else None
+        self._xla_failed = False
+        self._evaluations: dict[str, Evaluation] = {}
+        self.training = self._training()
+        unreached = [variable.path for index, variable in enumerate(update.variables) if index not in update.reached]
+        if not update.reached:
+            raise InputError("The loss depends on none of the model's trainable variables: every gradient is None.")
+        if unreached:
+            console.warn(
+                f"The loss does not depend on {console.some(unreached)}: with no gradient, they stay as they are."
+            )
+
+    def evaluate(self, split: str) -> Tally:
+        examples = self.data.splits[split]
+        micro_batch_size = self.batching.largest_micro_batch
+        while True:
+            if split not in self._evaluations:
+                xla = self.data.settings.xla == "true" and not self._xla_failed
+                self._evaluations[split] = Evaluation(self.rig, split.title(), examples, micro_batch_size, xla)
+            try:
+                return self._evaluations[split].run()
+            except NotCompilable as trouble:
+                del self._evaluations[split]
+                self._give_up_xla(trouble)
+            except OutOfMemory:
+                micro_batch_size = self._halved(self._evaluations.pop(split).batching).micro_batch_size
+                console.say(f"Out of memory in {split}: going on with micro-batches of {micro_batch_size:,}.")
+
+    def adapt(self, trouble: OutOfMemory | NotCompilable) -> None:
+        if isinstance(trouble, NotCompilable):
+            self._give_up_xla(trouble)
+        else:
+            self.batching = self._halved(self.batching)
+            console.say(f"Out of memory: going on with {self.batching}.")
+            if self._batch_norms and not self._exact:
+                console.warn(f"The smaller micro-batch changes what BatchNormalization sees. {_CURE}")
+        self.training = self._training()
+
+    def note_on_batch_norm(self) -> str | None:
+        if not self._batch_norms or self._exact or not self._splits_batches():
+            return None
+        if self.batching.replicas > 1:
+            return "BatchNormalization sees each device's micro-batch alone; batch_norm=exact needs one device."
+        return f"BatchNormalization sees each micro-batch alone, so a step differs from one on the whole batch. {_CURE}"
+
+    def _training(self) -> Training:
+        exact = self._exact if self._splits_batches() else None
+        pad = self.rig.assembly.feed.padding is not None
+        turns = Turns(self.data.train, self.data.order, self.batching, pad, exact.sweeps if exact else 1)
+        return Training(self.rig, exact or self.update, turns, self._wants_xla(turns))
+
+    def _splits_batches(self) -> bool:
+        by_shape = self.data.train.ragged and self.rig.assembly.feed.padding is None
+        return by_shape or self.batching.largest_micro_batch < self.batching.batch_size
+
+    def _wants_xla(self, turns: Turns) -> bool:
+        """By rule and never by timing, so that a run is repeatable."""
+        setting, batching = self.data.settings.xla, self.batching
+        if setting != "auto" or self._xla_failed:
+            return setting == "true" and not self._xla_failed
+        layers = self.rig.assembly.network.layers
+        # Recurrent layers have faster kernels than XLA's: cuDNN on a GPU, the fused LSTM on a CPU.
+        own_kernels = any(isinstance(layer, keras.layers.RNN) for layer in layers)
+        if not self.rig.devices.on_gpu:
+            own_kernels |= any(type(layer).__name__.startswith(_CONVOLUTIONS) for layer in layers)
+        one_shape = not self.data.train.ragged and batching.even and batching.replicas == 1 and turns.sweeps == 1
+        repays = batching.steps_per_epoch * batching.accumulation_steps >= _TURNS_THAT_REPAY_COMPILING
+        return one_shape and repays and not own_kernels
+
+    def _give_up_xla(self, trouble: NotCompilable) -> None:
+        self._xla_failed = True
+        console.say(f"XLA cannot compile this model, so it runs without ({trouble}).")
+
+    def _halved(self, batching: Batching) -> Batching:
+        size = batching.largest_micro_batch
+        if size == 1:
+            raise JobError("The device ran out of memory on a single example. Use a smaller model or a larger device.")
+        if self.data.settings.micro_batch_size != "auto":
+            raise JobError(
+                f"The device ran out of memory on a micro-batch of {size:,}. Lower micro_batch_size, or set it to auto."
+            )
+        return replace(batching, micro_batch_size=math.ceil(size / 2))
+
+
+_CURE = "batch_norm=exact uses the whole batch's statistics."

@@ -1,0 +1,115 @@
+"""From the settings and the checked data to a model that is known to fit them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tapetrain import console
+from tapetrain.data.feed import PADDING, Feed
+from tapetrain.data.heads import Head
+from tapetrain.data.prepared import Data
+from tapetrain.data.tasks import infer_heads
+from tapetrain.errors import InputError
+from tapetrain.models import builtin, loading
+from tapetrain.models.network import Network
+from tapetrain.models.objective import Objective
+from tapetrain.models.spec import Spec
+from tapetrain.runtime import keras
+from tapetrain.settings import BUILT_IN_MODELS, MODEL_PREFIX
+
+Given = keras.Model | Callable[..., keras.Model] | None
+
+
+@dataclass(frozen=True)
+class Assembly:
+    network: Network
+    objective: Objective
+    feed: Feed
+    sample: dict[str, Any]  # A few real examples, as `Feed.read` gives them.
+
+
+def assemble(data: Data, given: Given) -> Assembly:
+    settings = data.settings
+    spec = Spec(data.inputs, cache(lambda: infer_heads(data.splits, data.findings, settings)[0]), settings.params)
+    built_in = given is None and settings.model in BUILT_IN_MODELS
+    varying = [described for described in data.inputs.values() if None in described.shape]
+    pad = built_in and {builtin.kind_for(described, settings.model) for described in varying} == {"lstm"}
+    keras.utils.set_random_seed(settings.seed)
+    with _computing_in(settings.precision):
+        if built_in:
+            statistics = {} if settings.normalize == "false" else data.findings["train"].inputs
+            model = builtin.build(settings.model, spec, statistics, pad)
+        else:
+            model = _users_model(data, given, spec)
+        network = Network(model, data.inputs, data.train.labels, Feed(data.inputs, {}).sample(data.train)["inputs"])
+    for name in sorted(spec.params.unread):
+        console.warn(f"The model never read the setting {MODEL_PREFIX}{name}.")
+    heads, warnings = infer_heads(data.splits, data.findings, settings, None if built_in else network.hints)
+    for warning in warnings:
+        console.warn(warning)
+    feed = Feed(data.inputs, heads, PADDING if pad else None)
+    sample = feed.sample(data.train)
+    for name, head in heads.items():
+        _check_output(network, head, sample["targets"][name].shape)
+    _check_tokens(network, data)
+    _check_precision(network, settings.precision)
+    return Assembly(network, Objective(network, heads, settings), feed, sample)
+
+
+def _users_model(data: Data, given: Given, spec: Spec) -> keras.Model:
+    if data.settings.normalize == "true":
+        raise InputError("normalize=true is for built-in models: a job changes only the weights of yours.")
+    if isinstance(given, keras.Model):
+        return given
+    if given is None:
+        return loading.load(data.settings.model, data.channels.code, spec)
+    return loading.call(given, spec)
+
+
+@contextmanager
+def _computing_in(precision: str) -> Iterator[None]:
+    previous = keras.config.dtype_policy()
+    if precision != "float32":
+        keras.config.set_dtype_policy(precision)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)
+
+
+def _check_output(network: Network, head: Head, target_shape: tuple[int, ...]) -> None:
+    found = network.sample_shapes[head.name]
+    expected = (*target_shape[: 1 + len(head.positions)], head.units)
+    if found != expected and (*found, 1) != expected:
+        raise InputError(
+            f"The model's output {network.output_of[head.name]!r} has the shape {found[1:]} per example, but "
+            f"{head.name!r} needs {expected[1:]}: it is {head.describe()}. "
+            f"spec.heads[{head.name!r}].units gives the size of the last layer, and task overrides the task."
+        )
+    activation = network.hints[head.name].activation
+    if activation == "softmax" and (head.units == 1 or head.task == "multilabel"):
+        raise InputError(f"The model ends in a softmax, but {head.name!r} is {head.describe()}. Use a sigmoid.")
+
+
+def _check_tokens(network: Network, data: Data) -> None:
+    """A GPU or XLA would read a token past an Embedding's end as some other value, silently."""
+    for name, tensor in network.declared.items():
+        readers = [node.operation for node in tensor._keras_history.operation._outbound_nodes]
+        for layer in (layer for layer in readers if isinstance(layer, keras.layers.Embedding)):
+            for split, findings in data.findings.items():
+                least, greatest = findings.ranges.get(name, (0, 0))
+                if least < 0 or greatest >= layer.input_dim:
+                    raise InputError(
+                        f"The model's {layer.name!r} expects tokens from 0 to {layer.input_dim - 1}, but {name!r} "
+                        f"runs from {least} to {greatest} in the {split} data."
+                    )
+
+
+def _check_precision(network: Network, precision: str) -> None:
+    if precision != "float32" and all(layer.dtype_policy.name != precision for layer in network.layers):
+        raise InputError(
+            f"precision={precision} applies while a model is built, and no layer of this one uses it. "
+            "Pass a function that builds the model."
+        )

@@ -1,0 +1,159 @@
+"""A Keras model seen as a mapping of named inputs to named outputs, whatever structure it was written with."""
+
+from collections import deque
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tapetrain.console import some
+from tapetrain.data.examples import Input
+from tapetrain.data.names import serving_name, split_of_key
+from tapetrain.data.tasks import Hint
+from tapetrain.errors import InputError
+from tapetrain.models.compiled import compiled_for
+from tapetrain.models.loading import blaming
+from tapetrain.runtime import keras, tf
+
+_LINEAR_OPS = ("MatMul", "BatchMatMul", "BiasAdd", "Conv", "Einsum")
+
+
+class Network:
+    def __init__(
+        self, model: keras.Model, inputs: dict[str, Input], labels: Collection[str], sample: dict[str, np.ndarray]
+    ) -> None:
+        self.model, self.inputs = model, inputs
+        self.signature = {name: tf.TensorSpec((None, *it.shape), it.dtype, name) for name, it in inputs.items()}
+        shapes = ", ".join(f"{name!r} of shape {it.shape} and type {it.dtype}" for name, it in inputs.items())
+        with blaming(f"The model cannot take examples of {shapes}"):
+            self._bind_inputs(sample)
+            self.infer = tf.function(lambda x: self._outputs(x, False), autograph=False).get_concrete_function(
+                self.signature
+            )
+            by_name = self.infer(sample)
+        names = list(self._output_names)
+        # By head; with no labels, by the name that each output is served under.
+        self.output_of = _pair("output", names, list(labels)) if labels else {serving_name(n): n for n in names}
+        self.sample_shapes = {head: tuple(by_name[name].shape) for head, name in self.output_of.items()}
+        self.compiled = {head: compiled_for(model, name, names) for head, name in self.output_of.items()}
+        self.hints = {head: self._hint(head, name) for head, name in self.output_of.items()}
+
+    def __call__(self, inputs: dict[str, tf.Tensor], training: bool) -> dict[str, tf.Tensor]:
+        outputs = self._outputs(inputs, training)
+        return {head: outputs[name] for head, name in self.output_of.items()}
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """All of them, however deeply nested."""
+        return list(self.model._flatten_layers())
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether it draws random numbers outside training too, as a VAE does."""
+        return any(
+            "Random" in name or "TruncatedNormal" in name for name in operations(self.infer.graph.as_graph_def())
+        )
+
+    def _outputs(self, inputs: dict[str, tf.Tensor], training: bool) -> dict[str, tf.Tensor]:
+        outputs = self.model(self._pack(inputs), training=training)
+        if isinstance(outputs, dict):
+            declared = getattr(self.model, "output", None)
+            named = {key: outputs[key] for key in (declared if isinstance(declared, dict) else outputs)}
+        else:
+            flat = keras.tree.flatten(outputs)
+            names = getattr(self.model, "output_names", None) or [f"output_{index}" for index in range(len(flat))]
+            unique = [f"{name}_{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+            named = dict(zip(unique, flat, strict=True))
+        if not all(map(tf.is_tensor, named.values())):
+            raise InputError("The model's outputs are nested. Return one tensor, a list or a flat dict of them.")
+        self._output_names = list(named)
+        return named
+
+    def _bind_inputs(self, sample: dict[str, np.ndarray]) -> None:
+        model, names = self.model, list(self.inputs)
+        if isinstance(model, keras.Sequential) and not model.built and len(names) == 1:
+            model.build((None, *self.inputs[names[0]].shape))
+        declared = getattr(model, "inputs", None)
+        if not declared:
+            self._bind_subclassed(sample)
+            return
+        structure = declared[0] if isinstance(model, keras.Sequential) else model.input
+        tensors = dict(structure) if isinstance(structure, dict) else {tensor.name: tensor for tensor in declared}
+        self.declared = {key: tensors[name] for key, name in _pair("input", list(tensors), names).items()}
+        for key, tensor in self.declared.items():
+            _check_shape(key, self.inputs[key].shape, tensor)
+        key_of = {id(tensor): key for key, tensor in self.declared.items()}
+        self._pack = lambda inputs: keras.tree.map_structure(lambda tensor: inputs[key_of[id(tensor)]], structure)
+
+    def _bind_subclassed(self, sample: dict[str, np.ndarray]) -> None:
+        """Such a model declares no inputs, so it is tried: several by name first, then as a list."""
+        self.declared = {}
+        names = list(self.inputs)
+        tensors = {name: tf.constant(array) for name, array in sample.items()}
+        if len(names) > 1:
+            try:
+                self.model(tensors)
+                self._pack = dict
+                return
+            except (KeyError, TypeError, ValueError):
+                pass
+        self._pack = lambda inputs: [inputs[name] for name in names] if len(names) > 1 else inputs[names[0]]
+        self.model(self._pack(tensors))
+
+    def _hint(self, head: str, name: str) -> Hint:
+        compiled, output = self.compiled[head], self.infer.structured_outputs[name]
+        activation = _final_activation(output)
+        if compiled.expects_probabilities and not activation:
+            activation = "sigmoid" if compiled.loss_family == "binary" else "softmax"
+        return Hint(self.sample_shapes[head][1:], activation, compiled.loss_family)
+
+
+def operations(graph: tf.compat.v1.GraphDef) -> set[str]:
+    bodies = (graph.node, *(function.node_def for function in graph.library.function))
+    return {node.op for nodes in bodies for node in nodes}
+
+
+def _final_activation(output: tf.Tensor) -> str | None:
+    """Walk back from an output: does a sigmoid or a softmax come before any linear map?"""
+    queue, seen = deque([output.op]), set()
+    while queue:
+        operation = queue.popleft()
+        if operation.type in ("Sigmoid", "Softmax"):
+            return operation.type.lower()
+        if operation.type.startswith(_LINEAR_OPS):
+            return None
+        for tensor in operation.inputs:
+            if tensor.dtype.is_floating and tensor.op not in seen:
+                seen.add(tensor.op)
+                queue.append(tensor.op)
+    return None
+
+
+def _pair(side: str, names: list[str], keys: list[str]) -> dict[str, str]:
+    """Give each key one of the model's names: the same name where there is one, else the next in order."""
+    by_plain = {serving_name(split_of_key(name)[1]).lower(): name for name in names}
+    matched = {key: key if key in names else by_plain.get(key.lower()) for key in keys}
+    # Outputs that no label names may be left over, once every label has found its own.
+    if len(names) != len(keys) and not (side == "output" and all(matched.values())):
+        setting = "input_keys" if side == "input" else "label_keys"
+        raise InputError(
+            f"The model has {len(names)} {side}{'s' * (len(names) > 1)} ({some(names)}), but the data gives "
+            f"{len(keys)} ({some(keys)}). Set {setting} to one key for each."
+        )
+    rest = (name for name in names if name not in matched.values())
+    return {key: name or next(rest) for key, name in matched.items()}
+
+
+def _check_shape(key: str, shape: tuple[int | None, ...], tensor: Any) -> None:
+    expected = tuple(tensor.shape[1:])
+    # Keras adds or drops a last axis of one by itself.
+    fits = any(
+        len(ours) == len(expected) and all(size in (None, own) for size, own in zip(expected, ours, strict=True))
+        for ours in (shape, (*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape)
+    )
+    if not fits:
+        raise InputError(
+            f"The model's input {tensor.name!r} expects examples of shape {expected}, but {key!r} has {shape}. "
+            f"spec.inputs[{key!r}].shape gives the data's shape."
+        )

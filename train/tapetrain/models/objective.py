@@ -1,0 +1,83 @@
+"""What training minimises. For a batch of N examples:
+
+loss = (1/N) * sum_i w_i * sum_h k_h * c_h[y_hi] * loss_h(example i)  +  model.losses
+"""
+
+from typing import NamedTuple
+
+from tapetrain.console import some
+from tapetrain.data.heads import Head
+from tapetrain.data.names import serving_name
+from tapetrain.data.turns import Turn
+from tapetrain.errors import InputError
+from tapetrain.models.losses import HeadLoss
+from tapetrain.models.network import Network
+from tapetrain.runtime import tf
+from tapetrain.settings import Settings
+
+MASKED = float("-inf")  # In predictions: a position that has no label.
+
+
+class MicroBatch(NamedTuple):
+    inputs: dict[str, tf.Tensor]
+    targets: dict[str, tf.Tensor]
+    weights: tf.Tensor
+    turn: Turn
+
+
+class Share(NamedTuple):
+    """A micro-batch's part of its batch's loss: the parts add up to the whole."""
+
+    loss: tf.Tensor
+    head_losses: dict[str, tf.Tensor]
+    predictions: dict[str, tf.Tensor]
+
+
+class Objective:
+    def __init__(self, network: Network, heads: dict[str, Head], settings: Settings) -> None:
+        self.network = network
+        given = [settings.per_head(name, heads) for name in ("loss", "loss_weights", "class_weight")]
+        if settings.class_weight == "balanced" and any(head.task != "regression" for head in heads.values()):
+            given[2] = {name: None if head.task == "regression" else "balanced" for name, head in heads.items()}
+        self.losses = {
+            name: HeadLoss(head, network.hints[name], network.compiled[name], *(values[name] for values in given))
+            for name, head in heads.items()
+        }
+        self.minimised = settings.objective and serving_name(settings.objective)
+        if self.minimised and self.minimised not in network.output_of:
+            raise InputError(
+                f"objective is {settings.objective!r}, but the model's outputs are {some(network.output_of)}."
+            )
+
+    def share(self, micro: MicroBatch, training: bool) -> Share:
+        outputs = self.network(micro.inputs, training)
+        batch_size = tf.cast(micro.turn.batch_size, tf.float32)
+
+        def share_of(per_example: tf.Tensor) -> tf.Tensor:
+            # A sum over N, the whole batch's size. A mean here would overweight the smaller micro-batches.
+            return tf.reduce_sum(micro.weights * per_example) / batch_size
+
+        head_losses = {name: share_of(loss(outputs[name], micro.targets[name])) for name, loss in self.losses.items()}
+        terms = [loss.weight * head_losses[name] for name, loss in self.losses.items()]
+        if self.minimised:
+            output = tf.cast(outputs[self.minimised], tf.float32)
+            terms.append(share_of(tf.reduce_mean(output, list(range(1, output.shape.rank)))))
+        # Each micro-batch sees the penalties whole, so it takes only its fraction of them.
+        fraction = tf.cast(micro.turn.size, tf.float32) / batch_size
+        terms += [fraction * tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in self.network.model.losses]
+        if not terms:
+            raise InputError(
+                "With no labels there is nothing to minimise: the model has no losses of its own. "
+                f"Set objective to one of its outputs ({some(outputs)}), or call add_loss in it."
+            )
+        return Share(tf.add_n(terms), head_losses, {name: self._scored(name, outputs[name]) for name in self.losses})
+
+    def served(self, outputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Classifiers give probabilities; every other output keeps its shape."""
+        served = {name: tf.cast(out, tf.float32) if out.dtype.is_floating else out for name, out in outputs.items()}
+        classifiers = {name: loss for name, loss in self.losses.items() if loss.head.task != "regression"}
+        return served | {name: loss.predictions(outputs[name]) for name, loss in classifiers.items()}
+
+    def _scored(self, name: str, output: tf.Tensor) -> tf.Tensor:
+        predictions, mask = self.losses[name].predictions(output), self.losses[name].mask(output)
+        return predictions if mask is None else tf.where(mask[..., None], predictions, MASKED)

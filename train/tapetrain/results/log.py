@@ -1,0 +1,93 @@
+"""The lines of a job's log. SageMaker reads metrics from the `name=value;` ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tapetrain import console
+from tapetrain.data.examples import Examples
+from tapetrain.engine.run import Run
+from tapetrain.places import Output
+
+_HIGH_WAIT = 0.2
+
+
+def plan(run: Run) -> dict[str, str]:
+    data, network, batching = run.data, run.assembly.network, run.passes.batching
+    rows = {split: _split(examples) for split, examples in data.splits.items()}
+    for name, described in data.inputs.items():
+        rows[f"input {name}"] = f"{described.shape} {described.dtype}{_origin(name, data.train.inputs[name].key)}"
+    for name, head in run.assembly.feed.heads.items():
+        output = f"; output {network.output_of[name]!r}" if len(network.output_of) > 1 else ""
+        loss = run.assembly.objective.losses[name].name
+        rows[f"head {name}"] = f"{head.describe()}; {loss}{output}{_origin(name, data.train.labels[name].key)}"
+    if data.train.weights:
+        rows["weights"] = f"one per example, from the key {data.train.weights.key!r}"
+    rows["model"] = (
+        f"{network.model.name}, {network.model.count_params():,} parameters, {type(run.update.optimizer).__name__}"
+    )
+    rows["device"] = run.devices.description + (", with XLA" if run.passes.training.xla else "")
+    rows["batch"] = str(batching)
+    rows["length"] = f"{data.settings.epochs:,} epochs of {batching.steps_per_epoch:,} steps, shuffle={data.shuffle}"
+    return rows
+
+
+def _split(examples: Examples) -> str:
+    where = "held in memory" if all(column.in_memory for column in examples.columns) else "streamed from disk"
+    if examples.held_out:
+        return f"{len(examples):,} examples, held out of the training data"
+    files = {piece.member.file.path for piece in examples.columns[0].pieces}
+    source = files.pop().name if len(files) == 1 else f"{len(files):,} files"
+    return f"{len(examples):,} examples in {source}, {console.size(sum(c.nbytes for c in examples.columns))}, {where}"
+
+
+def _origin(name: str, key: str) -> str:
+    return "" if name == key else f"; from the key {key!r}, renamed to an identifier"
+
+
+def start(run: Run) -> None:
+    console.table("Plan", plan(run))
+    if note := run.passes.note_on_batch_norm():
+        console.say(note)
+    if run.resumed_from_step:
+        console.say(f"Resuming from step {run.resumed_from_step:,}, with {run.state.progress.epoch:,} epochs done.")
+
+
+class EpochLog:
+    def __init__(self, run: Run) -> None:
+        self._data = run.data
+        self._advised = all(column.in_memory for column in run.data.train.columns)
+
+    def __call__(self, record: dict[str, Any], speed: float, waiting: float) -> None:
+        values = {name: value for name, value in record.items() if name not in ("examples", "seconds")}
+        timing = {"examples_per_second": round(speed), "data_wait": round(waiting, 3), "seconds": record["seconds"]}
+        console.say(pairs(values | timing))
+        if waiting > _HIGH_WAIT and record["seconds"] > 1 and not self._advised:
+            self._advised = True
+            cure = "shuffle=blocks makes few, large reads" if self._data.shuffle == "rows" else "A local SSD is faster"
+            console.warn(f"{waiting:.0%} of that epoch was spent waiting for data. {cure}.")
+
+
+def pairs(values: Mapping[str, float | None]) -> str:
+    """A value that is not finite shows as null, which no metric's pattern matches."""
+    texts = {name: "null" if it is None else it if isinstance(it, int) else f"{it:.6g}" for name, it in values.items()}
+    return " ".join(f"{name}={text};" for name, text in texts.items())
+
+
+def end(run: Run, metrics: dict[str, Any], model: Path, output: Output) -> None:
+    if run.selection.patience_is_spent(run.state.progress):
+        console.say(
+            f"Stopped early: {run.selection.monitor} has not improved since epoch {run.state.progress.best_epoch}."
+        )
+    if metrics["final"]:
+        console.say(pairs({f"final_{name}": value for name, value in metrics["final"].items()}))
+    weights = f"epoch {metrics['final']['epoch']}" if "epoch" in metrics["final"] else f"step {metrics['steps']:,}"
+    rows = {
+        "model": f"{model} (the weights of {weights})",
+        "metrics": str(output.data / "metrics.json"),
+        "report": str(output.data / "report.html"),
+    }
+    if metrics["status"] == "stopped":
+        console.table(f"Stopped after {metrics['steps']:,} steps; the same command resumes", rows)
+    else:
+        console.table(f"Completed after {metrics['steps']:,} steps", rows)
