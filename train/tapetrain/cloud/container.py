@@ -1,11 +1,14 @@
 """The job inside a container: SageMaker's folders become settings, channels and hosts."""
 
+import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tapetrain import job, spelling
+from tapetrain.cloud import script
 from tapetrain.console import some, warn
 from tapetrain.engine.cluster import Hosts
 from tapetrain.errors import InputError
@@ -30,8 +33,11 @@ def train(flags: dict[str, Any]) -> None:
     with job.recording_failure(output):
         # The toolkit's own parsing loses types: it makes 1.1 of "1.10" and leaves "False" truthy.
         hyperparameters = spelling.read_file(config / "hyperparameters.json")
-        environment = _environment(config)
+        program = script.program(hyperparameters)
+        environment = _environment(config, _as_scripts_expect(hyperparameters | flags) if program else {})
         hosts = Hosts.from_tf_config() or _hosts(environment)
+        if program:
+            script.become(program, environment, hosts, output.failure)
         channels = _channels(environment, len(hosts.addresses))
         settings = parse_settings(_ours(hyperparameters, flags) | flags)
     job.run(settings, channels, output, hosts=hosts)
@@ -43,19 +49,26 @@ def _checkpoint_folder(config: Path) -> Path | None:
     return Path(path) if path else None
 
 
-def _environment(config: Path) -> Any:
+def _as_scripts_expect(hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    """Parse values as the toolkit does, since scripts are written against that."""
+    parsed = dict(hyperparameters)
+    for name, value in hyperparameters.items():
+        with suppress(ValueError, TypeError):
+            parsed[name] = json.loads(value)
+    return parsed
+
+
+def _environment(config: Path, hyperparameters: dict[str, Any]) -> Any:
     if sys.platform != "linux":
         raise InputError("The container's job needs Linux. Pass --train PATH and --output DIR instead.")
     resources, inputs = (spelling.read_file(config / f"{name}config.json") for name in ("resource", "inputdata"))
-    if not inputs:
-        raise InputError("The job has no channels. Add one named train.")
     if resources.get("current_host") not in resources.get("hosts", ()):
         raise InputError(f"{config / 'resourceconfig.json'} must list its current_host among its hosts.")
     # Importing this module fixes its paths and makes folders, so it waits until there is a job.
     from sagemaker_training.environment import Environment
 
     # Handed no hyperparameters, it would read the file itself, and fail on a byte-order mark.
-    return Environment(resources, inputs, hyperparameters={"sagemaker_container_log_level": 30})
+    return Environment(resources, inputs, {"sagemaker_container_log_level": 30} | hyperparameters)
 
 
 def _hosts(environment: Any) -> Hosts:
@@ -76,7 +89,7 @@ def _channels(environment: Any, host_count: int) -> Channels:
             paths[role] = Path(environment.channel_input_dirs[name])
             slow |= role != "code" and described[name].get("TrainingInputMode") == "FastFile"
     if "train" not in paths:
-        raise InputError(f"The job has no channel named train or training; it has {some(described)}.")
+        raise InputError(f"The job has no channel named train or training; it has {some(described) or 'none'}.")
     if unused := set(described).difference(*_CHANNEL_NAMES.values(), ["sm_drivers"]):
         warn(f"The channel {some(sorted(unused))} is not read. A job reads {some(_CHANNEL_NAMES)}.")
     return Channels(**paths, slow=slow)
