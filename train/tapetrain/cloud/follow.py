@@ -1,0 +1,136 @@
+"""Follow a managed job: its status and its log while it runs, and what it came to."""
+
+import math
+import time
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tapetrain import console
+from tapetrain.cloud import aws
+from tapetrain.cloud.metric_patterns import FINAL
+from tapetrain.errors import JobError
+
+POLL_SECONDS = 5.0
+_MOST_MISSES = 60  # Polls in a row: a laptop's network may be away for minutes.
+_LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+_RUNNING = ("InProgress", "Stopping")
+
+
+def how_to_return(name: str) -> str:
+    return f"`tapetrain attach {name}` follows it, and `tapetrain stop {name}` stops it."
+
+
+class Log:
+    """Prints each line of every host's stream once."""
+
+    def __init__(self, logs: Any, name: str) -> None:
+        self._logs, self._name = logs, name
+        self._tokens: dict[str, str] = {}
+        self._allowed = True
+
+    def show_new(self, several_hosts: bool) -> None:
+        try:
+            for stream in self._streams() if self._allowed else ():
+                # A stream is named JOB/HOST-TIME, and a spot job has a new one after each interruption.
+                host = stream.partition("/")[2].rpartition("-")[0]
+                self._show(stream, f"[{host}] " if several_hosts else "")
+        except ClientError as error:
+            if aws.is_denied(error):
+                self._allowed = False
+                console.warn("You may not read the job's log (logs:DescribeLogStreams and logs:GetLogEvents).")
+            elif error.response["Error"]["Code"] != "ResourceNotFoundException":  # An account's first job makes it.
+                raise
+
+    def _streams(self) -> list[str]:
+        pages = self._logs.get_paginator("describe_log_streams").paginate(
+            logGroupName=_LOG_GROUP, logStreamNamePrefix=f"{self._name}/"
+        )
+        return [stream["logStreamName"] for page in pages for stream in page["logStreams"]]
+
+    def _show(self, stream: str, label: str) -> None:
+        while True:
+            token = self._tokens.get(stream)
+            page = self._logs.get_log_events(
+                logGroupName=_LOG_GROUP,
+                logStreamName=stream,
+                startFromHead=True,
+                **{"nextToken": token} if token else {},
+            )
+            for event in page["events"]:
+                console.say(label + event["message"].rstrip())
+            self._tokens[stream] = page["nextForwardToken"]
+            if page["nextForwardToken"] == token:  # An empty page does not mean the end.
+                return
+
+
+def wait(name: str, sagemaker: Any, logs: Any) -> dict[str, Any]:
+    """Give the job's last description. Whatever ends the wait before that leaves the job running."""
+    log, shown, misses = Log(logs, name), set(), 0
+    description: dict[str, Any] = {}
+    seen_running = False
+    try:
+        while True:
+            try:
+                description = sagemaker.describe_training_job(TrainingJobName=name)
+                for change in description.get("SecondaryStatusTransitions", ()):
+                    line = f"{change['Status']}: {change.get('StatusMessage', '')}".rstrip(": ")
+                    if (key := (change["StartTime"], line)) not in shown:
+                        shown.add(key)
+                        console.say(line)
+                log.show_new(description["ResourceConfig"].get("InstanceCount") != 1)
+            except (BotoCoreError, ClientError) as error:
+                misses += 1
+                if not aws.is_passing(error) or misses > _MOST_MISSES:
+                    raise
+            else:
+                running, misses = description["TrainingJobStatus"] in _RUNNING, 0
+                if not (running or seen_running):  # One more poll after the end, since the last lines come late.
+                    return description
+                seen_running = running
+            time.sleep(POLL_SECONDS)
+    except BaseException as error:
+        if description or not isinstance(error, ClientError):
+            console.say(f"Detached; the job is left as it is. {how_to_return(name)}")
+        raise
+
+
+def result(description: dict[str, Any]) -> dict[str, Any]:
+    """What --json prints. What is not known yet is null."""
+    values = {it["MetricName"]: it["Value"] for it in description.get("FinalMetricDataList", ())}
+    status = description["TrainingJobStatus"]
+    reason = description.get("FailureReason") or description.get("SecondaryStatus")
+    # SageMaker gives one host's time.
+    billed, hosts = description.get("BillableTimeInSeconds"), description["ResourceConfig"].get("InstanceCount", 1)
+    return {
+        "name": description["TrainingJobName"],
+        "status": status,
+        "reason": reason if status in ("Failed", "Stopped") else None,
+        "final": {
+            name.removeprefix(FINAL): float(f"{value:.6g}") if math.isfinite(value) else None
+            for name, value in values.items()
+            if name.startswith(FINAL)
+        },
+        "billed_seconds": None if billed is None else billed * hosts,
+        "model": description.get("ModelArtifacts", {}).get("S3ModelArtifacts") or None,
+        "checkpoints": description.get("CheckpointConfig", {}).get("S3Uri"),
+    }
+
+
+def show(outcome: dict[str, Any]) -> None:
+    rows = {name: str(value) for name, value in outcome["final"].items()}
+    if outcome["billed_seconds"] is not None:
+        rows["billed"] = f"{outcome['billed_seconds']:,} instance-seconds"
+    if outcome["model"] and outcome["status"] != "Failed":
+        rows["model"] = outcome["model"]
+        rows["to fetch it"] = f"tapetrain download {outcome['name']} --output DIR"
+    console.table(f"{outcome['name']}: {outcome['status']}", rows)
+
+
+def check(outcome: dict[str, Any]) -> None:
+    name = outcome["name"]
+    if outcome["status"] == "Stopped":
+        cause = "" if outcome["reason"] in ("Stopped", None) else f" ({outcome['reason']})"
+        raise JobError(f"The job {name} was stopped{cause}. To continue it, launch again with --resume-from {name}.")
+    if outcome["status"] != "Completed":
+        raise JobError(f"The job {name} failed: {outcome['reason'] or outcome['status']}")

@@ -1,0 +1,50 @@
+"""Start a managed job, with an earlier job's checkpoints if it is to continue one."""
+
+import secrets
+import time
+from typing import Any
+
+from tapetrain import console
+from tapetrain.cloud import follow
+from tapetrain.cloud.request import Job
+from tapetrain.cloud.s3 import S3, is_uri
+from tapetrain.errors import InputError
+
+
+def new_name() -> str:
+    return f"tapetrain-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def start(job: Job, resume_from: str | None, sagemaker: Any) -> None:
+    name, own = job.options.name, job.request["CheckpointConfig"]["S3Uri"]
+    s3 = S3(job.options.kms_key)
+    if s3.sizes(own):
+        raise InputError(f"{own} holds checkpoints already. Choose another --name; --resume-from continues a job.")
+    earlier = _checkpoints(resume_from, sagemaker, s3) if resume_from else []
+    job.stage(s3)
+    # A copy, because a job deletes old checkpoints, and two jobs may continue the same one.
+    for uri in earlier:
+        s3.copy(uri, own + uri.rpartition("/")[2])
+    try:
+        sagemaker.create_training_job(**job.request)
+    except Exception:
+        if earlier:
+            console.warn(f"The copied checkpoints are still in {own}, so launch again under another name.")
+        raise
+    except BaseException:
+        console.say(f"The job may have started. {follow.how_to_return(name)}")
+        raise
+    resources = job.request["ResourceConfig"]
+    machines = f"{resources['InstanceCount']} x {resources['InstanceType']}"
+    console.say(f"Started {name} on {machines}, with a volume of {resources['VolumeSizeInGB']:,} GB.")
+
+
+def _checkpoints(job_or_uri: str, sagemaker: Any, s3: S3) -> list[str]:
+    folder = job_or_uri
+    if not is_uri(folder):
+        folder = sagemaker.describe_training_job(TrainingJobName=job_or_uri).get("CheckpointConfig", {}).get("S3Uri")
+    # SageMaker's upload markers lie beside the real files.
+    listed = s3.sizes(folder.rstrip("/") + "/checkpoint-") if folder else {}
+    if not (found := [uri for uri in listed if uri.endswith((".npz", ".json"))]):
+        raise InputError(f"{job_or_uri} has no checkpoint to resume from. Leave out --resume-from to start afresh.")
+    return found

@@ -1,0 +1,149 @@
+"""From options and settings to a checked CreateTrainingJob request."""
+
+import json
+import re
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tapetrain import spelling
+from tapetrain.cloud import limits, metric_patterns, volume
+from tapetrain.cloud.options import Options
+from tapetrain.cloud.s3 import S3, is_uri, split
+from tapetrain.cloud.sources import Source, code_source, data_source
+from tapetrain.data import staging
+from tapetrain.data.batching import plan_batching
+from tapetrain.data.names import SPLITS, serving_name, split_of_key
+from tapetrain.data.prepared import Data
+from tapetrain.errors import InputError
+from tapetrain.places import Channels
+from tapetrain.settings import Settings, canonical_name, parse_settings
+
+_MOST_HOURS = 28 * 24
+_ONE_DEVICE = re.compile(r"ml\.([cmrt]\d.*|.*\.[24]?xlarge)")
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    settings: Settings
+    request: dict[str, Any]
+    sources: dict[str, Source]
+    scratch_bytes: int
+
+    def stage(self, s3: S3) -> None:
+        """Size the volume again, now that S3 may be asked, and upload the local files."""
+        needed = volume.gigabytes(self.sources, self.scratch_bytes, self.options.input_mode, s3)
+        self.request["ResourceConfig"]["VolumeSizeInGB"] = self.options.volume_gb or needed
+        for source in self.sources.values():
+            if source.files:
+                s3.upload(source.files, source.uri)
+
+
+def prepare(options: Options, given: dict[str, Any], gate: str | None = None) -> Job:
+    """Find every mistake that can be found without a call to AWS."""
+    settings = parse_settings(given)
+    _check_together(options, settings)
+    request = _request(options)
+    request["HyperParameters"] = _hyperparameters(given)
+    limits.check("CreateTrainingJob", request)  # Before the data is hashed, which may take minutes.
+
+    heads, splits, scratch = _survey(options, settings)
+    request["AlgorithmSpecification"]["MetricDefinitions"] = metric_patterns.definitions(settings, heads, splits, gate)
+    code, model = code_source(settings.model, options)
+    sources = {name: data_source(place, options) for name, place in options.data.items()}
+    if code:
+        sources["code"], request["HyperParameters"]["model"] = code, model
+    request["InputDataConfig"] = [_channel(name, source.uri, options) for name, source in sources.items()]
+    needed = volume.gigabytes(sources, scratch, options.input_mode, None)
+    request["ResourceConfig"]["VolumeSizeInGB"] = options.volume_gb or needed
+    limits.check("CreateTrainingJob", request)
+    return Job(options, settings, request, sources, scratch)
+
+
+def _check_together(options: Options, settings: Settings) -> None:
+    if not (is_uri(options.output) and split(options.output)[0]):
+        raise InputError(f"--output is {options.output!r}, but a managed job writes to S3. Give s3://BUCKET/FOLDER.")
+    if bool(options.subnets) != bool(options.security_groups):
+        raise InputError("A job in a VPC needs both --subnet and --security-group.")
+    if not 0 < options.max_hours <= _MOST_HOURS:
+        raise InputError(f"--max-hours is {options.max_hours:g}. It must be above 0 and at most {_MOST_HOURS}.")
+    if options.max_wait_hours is not None and not (options.spot and options.max_hours <= options.max_wait_hours < 1e5):
+        raise InputError(f"--max-wait-hours needs --spot, and includes the {options.max_hours:g} of --max-hours.")
+    if options.spot and settings.resume == "never":
+        raise InputError(
+            "With resume=never, a spot job would start from nothing after each interruption. "
+            "Set resume=auto: a new job has no checkpoints anyway."
+        )
+    if "dir" in settings.params:
+        raise InputError("model_dir is a name that SageMaker's SDK keeps for itself. Give your setting another.")
+    if _ONE_DEVICE.fullmatch(options.instance_type):
+        plan_batching(settings, examples=1, replicas=options.instance_count)
+
+
+def _survey(options: Options, settings: Settings) -> tuple[list[str], list[str], int]:
+    """The heads, the splits that the job may have, and the scratch space that local data needs."""
+    if is_uri(options.train):
+        keys = ("y",) if settings.label_keys is None else settings.label_keys
+        named = [head for it in (settings.task, settings.metrics) if isinstance(it, dict) for head in it]
+        heads = [serving_name(split_of_key(key)[1]) for key in keys]
+        # One head's name is in no metric's name, and only the data could tell it.
+        return (named[:1] or heads) if len(heads) == 1 else heads, list(SPLITS), 0
+    local = {name: Path(place) for name, place in options.data.items() if not is_uri(place)}
+    channels = Channels(local["train"], local.get("validation"), local.get("test"))
+    with closing(Data.find(channels, settings)) as data:
+        return list(data.train.labels), [*data.splits, *options.data], staging.scratch_bytes(data.columns)
+
+
+def _hyperparameters(given: dict[str, Any]) -> dict[str, str]:
+    """The settings as they were given, since the container reads them with the same parser."""
+    return {
+        canonical_name(name): json.dumps(value) if isinstance(value, dict | list) else str(value)
+        for name, value in given.items()
+        if spelling.unquoted(value) is not None
+    }
+
+
+def _channel(name: str, uri: str, options: Options) -> dict[str, Any]:
+    source = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
+    mode = "File" if name == "code" else options.input_mode
+    return {"ChannelName": name, "DataSource": {"S3DataSource": source}, "InputMode": mode}
+
+
+def _request(options: Options) -> dict[str, Any]:
+    request: dict[str, Any] = {
+        "TrainingJobName": options.name,
+        "RoleArn": options.role,
+        "AlgorithmSpecification": {"TrainingImage": options.image, "TrainingInputMode": options.input_mode},
+        "ResourceConfig": {"InstanceType": options.instance_type, "InstanceCount": options.instance_count},
+        "StoppingCondition": {"MaxRuntimeInSeconds": round(options.max_hours * 3600)},
+        "OutputDataConfig": {"S3OutputPath": options.output.rstrip("/")},
+        "CheckpointConfig": {"S3Uri": options.folder(options.name, "checkpoints"), "LocalPath": "/opt/ml/checkpoints"},
+        "TensorBoardOutputConfig": {
+            "S3OutputPath": options.folder(options.name, "tensorboard"),
+            "LocalPath": "/opt/ml/output/tensorboard",
+        },
+    }
+    if options.spot:
+        request["EnableManagedSpotTraining"] = True
+        hours = options.max_wait_hours or 2 * options.max_hours
+        request["StoppingCondition"]["MaxWaitTimeInSeconds"] = round(hours * 3600)
+    if options.subnets:
+        request["VpcConfig"] = {"Subnets": list(options.subnets), "SecurityGroupIds": list(options.security_groups)}
+    if options.network_isolation:
+        request["EnableNetworkIsolation"] = True
+    if options.kms_key:
+        request["OutputDataConfig"]["KmsKeyId"] = options.kms_key
+        if volume.takes_kms_key(options.instance_type):
+            request["ResourceConfig"]["VolumeKmsKeyId"] = options.kms_key
+    if options.tags:
+        request["Tags"] = _tags(options.tags)
+    return request
+
+
+def _tags(texts: tuple[str, ...]) -> list[dict[str, str]]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"--tag cannot be {text!r}. Write it as KEY=VALUE.")
+    return [{"Key": key, "Value": value} for key, value in dict(text.split("=", 1) for text in texts).items()]

@@ -1,0 +1,82 @@
+"""Listing, uploading, copying and reading S3 objects."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from boto3.s3.transfer import ProgressCallbackInvoker
+from s3transfer.manager import TransferManager
+
+from tapetrain import console
+from tapetrain.cloud import aws
+
+
+def is_uri(text: str) -> bool:
+    return text.startswith("s3://")
+
+
+def split(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+class S3:
+    def __init__(self, kms_key: str | None = None) -> None:
+        self.client = aws.client("s3")
+        self._encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """The size of every object whose URI starts so, by URI."""
+        bucket, key = split(prefix)
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
+        return {f"s3://{bucket}/{it['Key']}": it["Size"] for page in pages for it in page.get("Contents", ())}
+
+    def upload(self, files: dict[str, Path], prefix: str) -> None:
+        """Send the files that are not there yet, large ones in parts. The prefix must name their content."""
+        there = self.sizes(prefix)
+        missing = {name: path for name, path in files.items() if there.get(prefix + name) != path.stat().st_size}
+        total = sum(path.stat().st_size for path in missing.values())
+        console.say(f"Uploading {console.size(total)} to {prefix}" if missing else f"Already uploaded: {prefix}")
+        with console.progress("Uploading", total) as progress, TransferManager(self.client) as manager:
+            watchers = [ProgressCallbackInvoker(progress.advance)]
+            for transfer in [
+                manager.upload(str(path), *split(prefix + name), dict(self._encryption), watchers)
+                for name, path in missing.items()
+            ]:
+                transfer.result()
+
+    def copy(self, source: str, target: str) -> None:
+        bucket, key = split(source)
+        self.client.copy({"Bucket": bucket, "Key": key}, *split(target), dict(self._encryption))
+
+    def download(self, uri: str, size: int, path: Path) -> None:
+        with console.progress("Downloading", size) as progress:
+            self.client.download_file(*split(uri), str(path), Callback=progress.advance)
+
+
+class RemoteFile(io.RawIOBase):
+    """An object that is read by ranges, so that a zip's directory can be had without the rest."""
+
+    def __init__(self, s3: S3, uri: str, size: int) -> None:
+        self._s3, self._uri, self._size, self._position = s3, uri, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._size)[whence] + offset, 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._size)
+        if end <= self._position:
+            return 0
+        bucket, key = split(self._uri)
+        part = self._s3.client.get_object(Bucket=bucket, Key=key, Range=f"bytes={self._position}-{end - 1}")
+        content = part["Body"].read()
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)

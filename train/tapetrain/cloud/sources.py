@@ -1,0 +1,108 @@
+"""Where each channel comes from: an S3 URI as it is, or local files and the URI that they will have."""
+
+import ast
+import hashlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tapetrain import console
+from tapetrain.cloud.options import Options
+from tapetrain.cloud.s3 import is_uri
+from tapetrain.data.archives import find_archives
+from tapetrain.errors import InputError
+from tapetrain.settings import BUILT_IN_MODELS
+
+
+@dataclass(frozen=True)
+class Source:
+    uri: str
+    files: dict[str, Path] = field(default_factory=dict)  # To be uploaded, by their names under the URI.
+
+
+def data_source(place: str, options: Options) -> Source:
+    if not is_uri(place):
+        return _local(_archive_files(Path(place)), options)
+    if options.input_mode == "FastFile" and not place.endswith("/"):
+        raise InputError(f"FastFile mounts a folder, but {place} does not end with a slash. Name the folder, with one.")
+    return Source(place)
+
+
+def code_source(model: str, options: Options) -> tuple[Source | None, str]:
+    """Give the code channel, and the `model` setting that finds the model in it."""
+    if model in BUILT_IN_MODELS:
+        if options.code:
+            raise InputError("--code is for a model of your own. Add --model FILE.py:FUNCTION, or leave it out.")
+        return None, model
+    file = model if model.endswith(".keras") else model.rpartition(":")[0]
+    function = model.removeprefix(file)
+    if options.code and is_uri(options.code):
+        return Source(options.code), model
+    if is_uri(file):
+        return Source(file), file.rpartition("/")[2] + function
+    path = Path(options.code or "", file)
+    if options.code and not path.is_file():
+        path = Path(file)
+    if not path.is_file():
+        raise InputError(f"The model's file is not at {Path(options.code or '', file)}. Check --model.")
+    folder, path = Path(os.path.abspath(options.code or path.parent)), Path(os.path.abspath(path))
+    if not path.is_relative_to(folder) or path == folder:
+        raise InputError(f"--code must be a folder that holds the model's file {path}, but it is {folder}.")
+    files = _with_imports(path) if function else {path}
+    if options.code:
+        files |= _visible_files(folder)
+    named = {it.relative_to(folder).as_posix(): it for it in files}
+    return _local(named, options), path.relative_to(folder).as_posix() + function
+
+
+def _local(files: dict[str, Path], options: Options) -> Source:
+    """Name the prefix after the content: it is sent once, and never changes under a job that is reading it."""
+    digest = hashlib.sha256()
+    with console.progress("Hashing", sum(path.stat().st_size for path in files.values())) as progress:
+        for name, path in sorted(files.items()):
+            digest.update(f"{name!a} {path.stat().st_size}\n".encode())
+            with path.open("rb") as file:
+                while block := file.read(2**22):
+                    digest.update(block)
+                    progress.advance(len(block))
+    return Source(options.folder("inputs", digest.hexdigest()[:20]), files)
+
+
+def _archive_files(channel: Path) -> dict[str, Path]:
+    """Only what a job would read, so that nothing else in the folder leaves this machine."""
+    archives = find_archives(channel)
+    if channel.is_file():  # It arrives in a folder, where only its suffix marks it as data.
+        suffix = "" if channel.suffix.lower() in (".npz", ".npy") else ".npz"
+        return {channel.name.lstrip(".") + suffix: channel}
+    paths = {array.members[0].file.path for archive in archives for array in archive.arrays.values()}
+    return {path.relative_to(channel).as_posix(): path for path in paths}
+
+
+def _with_imports(file: Path) -> set[Path]:
+    """A Python file, and the modules and packages beside it that it imports, directly or not."""
+    found, waiting = set(), {file}
+    while waiting:
+        found.add(path := waiting.pop())
+        for name in _imported_names(path):
+            beside = [file.with_name(f"{name}.py"), *file.with_name(name).rglob("*.py")]
+            waiting |= {it for it in beside if it.is_file()} - found
+    return found
+
+
+def _imported_names(path: Path) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is not valid Python: {error}.") from None
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    return {module.partition(".")[0] for module in modules}
+
+
+def _visible_files(folder: Path) -> set[Path]:
+    """Hidden files stay behind: .env and .git are not for a bucket."""
+    files: set[Path] = set()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        files |= {Path(parent, name) for name in names if not name.startswith(".")}
+    return {path for path in files if path.is_file()}
