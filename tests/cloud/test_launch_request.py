@@ -1,0 +1,149 @@
+"""What `launch` asks for, and what it refuses before any call."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cloud.cloud_support import JOB, uris
+from support import command, save, table
+from tapetrain.cloud import volume
+from tapetrain.cloud.sources import Source
+from tapetrain.data import staging
+from tapetrain.settings import parse_settings
+
+DRY = ("launch", *JOB, "--dry-run", "--name", "job", "--train", "s3://bucket/data/")
+
+
+@pytest.fixture
+def request_of(capsys, calls):
+    def request_of(*flags):
+        assert command(*DRY, *flags) == 0
+        assert not calls
+        return json.loads(capsys.readouterr().out)
+
+    return request_of
+
+
+def patterns(request):
+    return {it["Name"]: it["Regex"] for it in request["AlgorithmSpecification"]["MetricDefinitions"]}
+
+
+def test_every_flag_reaches_the_request(request_of):
+    request = request_of(
+        *("--instance-type", "ml.c5.xlarge", "--instance-count", 2, "--volume-gb", 77, "--input-mode", "FastFile"),
+        *("--spot", "--max-hours", 0.5, "--tag", "team=é b", "--tag", "sum=1=1", "--kms-key", "alias/k"),
+        *("--subnet", "subnet-1", "--subnet", "subnet-2", "--security-group", "sg-1", "--network-isolation"),
+        *("--model", "s3://bucket/code/net.py:build"),
+    )
+    resources = {"InstanceType": "ml.c5.xlarge", "InstanceCount": 2, "VolumeSizeInGB": 77, "VolumeKmsKeyId": "alias/k"}
+    assert request["ResourceConfig"] == resources
+    assert request["StoppingCondition"] == {"MaxRuntimeInSeconds": 1800, "MaxWaitTimeInSeconds": 3600}
+    assert request["EnableManagedSpotTraining"] and request["EnableNetworkIsolation"]
+    assert request["CheckpointConfig"]["S3Uri"] == "s3://bucket/runs/job/checkpoints/"
+    assert request["OutputDataConfig"] == {"S3OutputPath": "s3://bucket/runs", "KmsKeyId": "alias/k"}
+    assert request["Tags"] == [{"Key": "team", "Value": "é b"}, {"Key": "sum", "Value": "1=1"}]
+    assert request["VpcConfig"] == {"Subnets": ["subnet-1", "subnet-2"], "SecurityGroupIds": ["sg-1"]}
+    assert uris(request) == {"train": "s3://bucket/data/", "code": "s3://bucket/code/net.py"}
+    assert [it["InputMode"] for it in request["InputDataConfig"]] == ["FastFile", "File"]
+    assert request["HyperParameters"] == {"model": "net.py:build"}
+
+
+def test_an_instance_with_its_own_disks_gets_no_volume_key(request_of):
+    assert "VolumeKmsKeyId" not in request_of("--kms-key", "alias/k")["ResourceConfig"]
+
+
+def test_hyperparameters_parse_to_the_settings_that_were_given(request_of):
+    given = {"lr": 1e-5, "label_keys": ["a", "b"], "task": {"a": "binary"}, "shuffle": False, "patience": None}
+    given |= {"positive_label": True, "model_units": [8, 4], "model_gated": True, "model_note": "a; $(b)"}
+    Path("settings.json").write_text(json.dumps(given))
+    hyperparameters = request_of("--config", "settings.json")["HyperParameters"]
+    assert all(isinstance(value, str) for value in hyperparameters.values())
+    assert parse_settings(hyperparameters) == parse_settings(given)
+
+
+def test_patterns_keep_names_apart_and_read_signs_and_exponents(request_of):
+    found = patterns(request_of())
+    log = "loss=-1.5e-07; val_loss=2e+06; val_accuracy=null;\nepoch=1; final_loss=3; final_val_loss=0.4;"
+    values = {name: values for name, pattern in found.items() if (values := re.findall(pattern, log))}
+    assert values == {"loss": ["-1.5e-07"], "val_loss": ["2e+06"], "final_loss": ["3"], "final_val_loss": ["0.4"]}
+
+
+def test_several_heads_get_their_own_patterns_and_the_monitored_one_always_fits(request_of):
+    heads = ("--label-keys", "kind,unit price,c", "--task", '{"unit_price": "regression"}')
+    found = patterns(request_of(*heads, "--monitor", "val_kind_fn"))
+    assert len(found) == 40
+    assert {"val_kind_fn", "final_val_kind_accuracy", "final_test_unit_price_mae", "val_c_loss"} <= set(found)
+    assert "unit_price_accuracy" not in found
+
+
+def test_the_volume_holds_the_data_and_its_scratch_space(request_of, monkeypatch):
+    with open("large.npz", "wb") as file:
+        file.truncate(100 * 10**9)
+    sources = {"train": Source("s3://bucket/x/", {"large.npz": Path("large.npz")})}
+    assert volume.gigabytes(sources, 50 * 10**9, "File", None) == 30 + 165
+    assert volume.gigabytes(sources, 50 * 10**9, "FastFile", None) == 30 + 55
+
+    np.savez_compressed("small.npz", X=np.zeros((100, 250), np.float32), y=np.arange(100) % 2)
+    monkeypatch.setattr(staging, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(volume, "_MARGIN", 1e6)  # A kilobyte counts as a gigabyte.
+    request = request_of("--train", "small.npz", "--input-mode", "FastFile")
+    assert request["ResourceConfig"]["VolumeSizeInGB"] == 30 + 100
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--epoks", 3), "Did you mean 'epochs'"),
+        (("--batch-size", 64, "--micro-batch-size", 8, "--accumulation-steps", 2), "Give any two"),
+        (("--name", "my_job"), "--name cannot be 'my_job'"),
+        (("--name", "j" * 64), "--name has 64 characters, but SageMaker takes at most 63"),
+        (("--role", "the-name-of-a-role-and-no-arn"), "--role cannot be"),
+        (("--instance-type", "g5.xlarge"), "Did you mean 'ml.g5.xlarge'"),
+        (("--output", "runs"), "Give s3://BUCKET/FOLDER"),
+        (("--model-note", "n" * 2501), "model_note has 2,501 characters"),
+        (tuple(word for n in range(101) for word in (f"--model-n{n}", 1)), "HyperParameters has 101 entries"),
+        (("--model-dir", "x"), "keeps for itself"),
+        (("--tag", "team"), "KEY=VALUE"),
+        (("--tag", "team=a;b"), "--tag cannot be 'a;b'"),
+        (("--subnet", "subnet-1"), "both --subnet and --security-group"),
+        (("--max-hours", 700), "at most 672"),
+        (("--max-hours", "nan"), "at most 672"),
+        (("--max-wait-hours", 48), "needs --spot"),
+        (("--spot", "--max-wait-hours", 1), "includes the 24"),
+        (("--spot", "--resume", "never"), "after each interruption"),
+        (("--resume-from", "earlier", "--resume", "never"), "Leave one out"),
+        (("--input-mode", "FastFile", "--train", "s3://bucket/train.npz"), "does not end with a slash"),
+        (("--train", "missing"), "There is no file or folder missing"),
+        (("--train", "train.npz", "--label-keys", "price"), "has no array 'price'"),
+        (("--train", "train.npz", "--monitor", "val_loss"), "it has no validation data"),
+        (("--monitor", "val_acuracy"), "Did you mean 'val_accuracy'"),
+        (("--model", "absent.py:build"), "is not at absent.py"),
+        (("--model", "broken.py:build"), "is not valid Python"),
+        (("--model", "broken.py:build", "--code", "elsewhere"), "--code must be a folder that holds"),
+        (("--code", "."), "--code is for a model of your own"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_call(flags, message, calls, capsys):
+    save("train.npz", **table())
+    Path("broken.py").write_text("def build(:")
+    assert command("launch", *JOB, "--train", "s3://bucket/data/", *flags) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert not calls and not printed.out
+
+
+def test_launch_imports_no_tensorflow_and_help_no_boto3():
+    save("train.npz", **table())
+    script = f"""
+import sys
+from tapetrain.__main__ import run
+assert run(["launch", "--help"]) == 0 and not {{"boto3", "numpy"}} & set(sys.modules)
+assert run({[*DRY, "--train", "train.npz"]!r}) == 0 and "tensorflow" not in sys.modules
+"""
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr

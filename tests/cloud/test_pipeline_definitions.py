@@ -1,0 +1,109 @@
+import json
+import re
+
+import pytest
+
+from cloud.cloud_support import IMAGE, JOB, keys, sent
+from support import ROOT, command, save, table
+from tapetrain.cloud import aws
+
+FLAGS = (*JOB, "--train", "s3://bucket/data/", "--epochs", 3, "--name", "nightly")
+REGISTER = ("--register", "models", "--serving-image", IMAGE)
+
+
+@pytest.fixture
+def printed(capsys):
+    def printed(*words):
+        assert command(*words) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return printed
+
+
+def resolved(value, known):
+    """Fill in references, as an execution does."""
+    if isinstance(value, list):
+        return [resolved(inner, known) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    if "Get" in value:
+        return known[value["Get"]]
+    if join := value.get("Std:Join"):
+        return join["On"].join(map(str, resolved(join["Values"], known)))
+    return {key: resolved(inner, known) for key, inner in value.items()}
+
+
+def test_the_pipeline_trains_what_launch_would_then_gates_and_registers(printed, calls):
+    definition = printed("pipeline", *FLAGS, "--gate", "val_loss <= 2.5e-1", *REGISTER)
+    known = {f"Parameters.{it['Name']}": it["DefaultValue"] for it in definition["Parameters"]}
+    known["Execution.PipelineExecutionId"] = "e1"
+    known["Steps.Train.FinalMetricDataList['final_val_loss'].Value"] = 0.5
+    known["Steps.Train.ModelArtifacts.S3ModelArtifacts"] = "s3://model"
+    train, gate = resolved(definition["Steps"], known)
+
+    request = printed("launch", *FLAGS, "--dry-run", "--monitor", "val_loss")
+    del request["TrainingJobName"], request["HyperParameters"]["monitor"]
+    assert train["Arguments"] == json.loads(json.dumps(request).replace("/nightly/", "/nightly/e1/"))
+    assert "SageMaker.CAPACITY_ERROR" in train["RetryPolicies"][1]["ExceptionType"]
+    assert {"Parameters.TrainUri", "Parameters.epochs", "Parameters.InstanceType"} <= set(known)
+    (condition,), (register,), (reject,) = gate["Arguments"].values()
+    assert condition == {"Type": "LessThanOrEqualTo", "LeftValue": 0.5, "RightValue": 0.25}
+    assert register["Arguments"]["InferenceSpecification"]["Containers"] == [
+        {"Image": IMAGE, "ModelDataUrl": "s3://model"}
+    ]
+    assert (reject["Type"], reject["Arguments"]) == ("Fail", {"ErrorMessage": "val_loss is 0.5, but must be <= 0.25"})
+    assert not calls
+
+
+def test_a_pipeline_is_created_then_updated_and_started(bucket, printed, calls):
+    flags = (*FLAGS, "--train", save("train.npz", **table()))
+    created = printed("pipeline", *flags, "--create")
+    assert created["execution"] is None and len(keys(bucket, "runs/inputs/")) == 1
+    started = printed("pipeline", *flags, *REGISTER, "--start")
+    assert len(sent(calls, "CreatePipeline")) == 1 and started["pipeline"] == created["pipeline"]
+
+    sagemaker = aws.client("sagemaker")
+    stored = json.loads(sagemaker.describe_pipeline(PipelineName="nightly")["PipelineDefinition"])
+    assert stored == printed("pipeline", *flags, *REGISTER)
+    assert [step["Type"] for step in stored["Steps"]] == ["Training", "RegisterModel"]
+    (execution,) = sagemaker.list_pipeline_executions(PipelineName="nightly")["PipelineExecutionSummaries"]
+    assert execution["PipelineExecutionArn"] == started["execution"]
+
+
+def test_each_run_of_the_state_machine_has_its_own_name_and_checkpoints(printed):
+    flags = (*FLAGS, "--name", "n" * 40, "--output", "s3://bucket/it's{1}")
+    states = printed("pipeline", *flags, "--step-functions")["States"]
+    assert states["Name"]["Parameters"] == {"name.$": f"States.Format('{'n' * 26}-{{}}', States.UUID())"}
+    assert states["Train"]["Resource"] == "arn:aws:states:::sagemaker:createTrainingJob.sync"
+    ours, request = states["Train"]["Parameters"], printed("launch", *flags, "--dry-run")
+    assert ours["CheckpointConfig"]["S3Uri.$"] == r"States.Format('s3://bucket/it\'s\{1\}/{}/checkpoints/', $.name)"
+    different = {key for key in ours | request if ours.get(key) != request.get(key)}
+    assert different == {"TrainingJobName", "TrainingJobName.$", "CheckpointConfig", "TensorBoardOutputConfig"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--gate", "val_loss"), "Write it like"),
+        (("--gate", "val_rocauc>0.9"), "Did you mean 'val_roc_auc'"),
+        (("--gate", "test_loss<1", "--train", "train.npz"), "it has no test data"),
+        (("--register", "models"), "both --register and --serving-image"),
+        ((*REGISTER, "--register", "my models"), "--register cannot be"),
+        (("--step-functions",), "prints the job alone"),
+        (("--resume", "never"), "a retry would start from nothing"),
+    ],
+)
+def test_a_wrong_pipeline_is_refused_before_any_call(flags, message, calls, capsys):
+    save("train.npz", **table())
+    assert command("pipeline", *FLAGS, "--start", *flags) == 2
+    assert message in capsys.readouterr().err
+    assert not calls
+
+
+def test_the_launchers_policy_allows_every_sagemaker_and_logs_call_in_the_source():
+    policy = json.loads((ROOT / "examples/pipelines/launcher-policy.json").read_text())
+    allowed = {action for statement in policy["Statement"] for action in statement["Action"]}
+    source = "".join(path.read_text() for path in (ROOT / "train/tapetrain/cloud").glob("*.py"))
+    made = re.findall(r'(sagemaker|logs)(?:"\))?\.(?:get_paginator\(")?([a-z]+_[a-z_]+)["(]', source)
+    needed = {f"{service}:{method.title().replace('_', '')}" for service, method in made}
+    assert len(needed) == 9 and needed <= allowed
