@@ -42,9 +42,7 @@ class Docker:
     def build(self, target: str, base: str | None) -> None:
         image = f"tapetrain:{target}"
         flags = [f"--build-arg=BASE_IMAGE={base}"] if base else []
-        subprocess.run(
-            ["docker", "build", f"--target={target}", f"--tag={image}", *flags, CHECKOUT], check=True
-        )
+        subprocess.run(["docker", "build", f"--target={target}", f"--tag={image}", *flags, CHECKOUT], check=True)
         self.image = image
 
     def size(self) -> int:
@@ -80,9 +78,7 @@ class Buildah:
         flags = [f"--build-arg=BASE_IMAGE={base}"]
         if not base:
             flags = [f"--build-arg=BASE_IMAGE={self._make_base()}", "--pull-never"]
-        if Path(
-            CA_BUNDLE
-        ).exists():  # A package mirror may be signed by an authority that only the host knows.
+        if Path(CA_BUNDLE).exists():  # A package mirror may be signed by an authority that only the host knows.
             flags.append(f"--volume={CA_BUNDLE}:{CA_BUNDLE}:ro")
         command = [
             *self.buildah,

@@ -148,9 +148,7 @@ def cuda_libraries_resolve(engine: Engine) -> None:
 def check(engine: Engine, target: str) -> None:
     demo = engine.scratch / "demo"
     demo.mkdir()
-    execute(
-        engine, Run(["demo", "--data-only", "--size", "2MB", "--output", "/demo"], volumes=[f"{demo}:/demo"])
-    )
+    execute(engine, Run(["demo", "--data-only", "--size", "2MB", "--output", "/demo"], volumes=[f"{demo}:/demo"]))
     checks: list[Callable[[Engine], None]] = [
         *([cuda_libraries_resolve] if target == "gpu" else []),
         pip_installs_at_run_time,

@@ -98,9 +98,7 @@ def test_folders_and_files_become_channels_and_a_restart_starts_clean(tmp_path):
     (given / "hyperparameters").write_text('{"epochs": 3}')
     variables = ONE_HOST | {"TAPETRAIN_TRAIN": "data/", "TAPETRAIN_TEST": ""}
 
-    lay_out(
-        folder, given, variables | {"TAPETRAIN_CODE": "src/net.py", "TAPETRAIN_HYPERPARAMETERS": "a.json"}
-    )
+    lay_out(folder, given, variables | {"TAPETRAIN_CODE": "src/net.py", "TAPETRAIN_HYPERPARAMETERS": "a.json"})
     assert (folder / "data" / "train" / "part.npz").read_text() == "rows"
     assert (folder / "data" / "code" / "net.py").read_text() == "source"
     assert (folder / "config" / "hyperparameters.json").read_text() == '{"epochs": 3}'
