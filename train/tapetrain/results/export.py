@@ -1,6 +1,5 @@
 """The SavedModel: written whole or not at all, and checked the way TensorFlow Serving loads it."""
 
-import json
 import shutil
 import warnings
 from contextlib import ExitStack, suppress
@@ -15,27 +14,34 @@ from tapetrain.models.loading import blaming
 from tapetrain.models.network import operations
 from tapetrain.models.patching import patched
 from tapetrain.places import replacing
+from tapetrain.predict.manifest import Manifest
 from tapetrain.runtime import keras, tf
 
 VERSION = "000000001"
 
 
 class Exporter:
-    """The serving function is traced once, and reads the model's variables whenever it is written."""
+    """The serving function reads the model's variables whenever it is written."""
 
-    def __init__(self, assembly: Assembly, folder: Path) -> None:
+    def __init__(self, assembly: Assembly, folder: Path, keys: dict[str, str] | None = None) -> None:
         self.assembly, self.folder = assembly, folder
+        self._manifest = Manifest(assembly.feed.inputs, assembly.feed.heads, keys or {})
         # Serving takes any folder whose name is all digits for a model, so these two are named otherwise.
         self._staged, self._previous = folder / ".staged", folder / ".previous"
         network = assembly.network
         # Not tf.saved_model.save on the model: that passes a reload in Python and fails in Serving's loader.
         self._archive = keras.export.ExportArchive()
         self._archive.track(network.model)
-        serve = tf.function(lambda inputs: assembly.objective.served(network(inputs, training=False)), autograph=False)
-        with blaming("The model cannot be exported"), ExitStack() as stack:
-            for layer in network.layers:
-                if hasattr(layer, "use_cudnn"):  # With a GPU in sight, Keras would trace ops that no CPU has.
-                    stack.enter_context(patched(layer, "use_cudnn", False))
+
+        @tf.function(autograph=False)
+        def serve(tapetrain_request: dict) -> dict:  # TensorFlow renames a key that has this argument's name.
+            with ExitStack() as stack:  # In here, because saving may trace the function again.
+                for layer in network.layers:
+                    if hasattr(layer, "use_cudnn"):  # With a GPU in sight, Keras would trace ops that no CPU has.
+                        stack.enter_context(patched(layer, "use_cudnn", False))
+                return assembly.objective.served(network(tapetrain_request, training=False))
+
+        with blaming("The model cannot be exported"):
             serve.get_concrete_function(network.signature)
         self._archive.add_endpoint("serve", serve)
 
@@ -76,9 +82,7 @@ class Exporter:
             if "space left" in error.message or isinstance(error, tf.errors.PermissionDeniedError):
                 raise OSError(0, error.message, str(self.folder)) from None
             raise
-        labels = {name: list(head.classes) for name, head in self.assembly.feed.heads.items()}
-        (self._staged / "assets.extra").mkdir()
-        (self._staged / "assets.extra" / "labels.json").write_text(json.dumps(labels))
+        self._manifest.write(self._staged)
         served = serve_once(self._staged, self.assembly.sample["inputs"])
         if not self.assembly.network.is_random:
             self._compare(served)

@@ -1,0 +1,1 @@
+"""Stream archives through an exported model."""
