@@ -7,13 +7,15 @@ from typing import Any
 import click
 
 import tapetrain
+from tapetrain.cloud.commands import COMMANDS
 from tapetrain.errors import InputError
 from tapetrain.flags import SettingsCommand
 from tapetrain.places import Channels, Output
+from tapetrain.predict.command import predict
 from tapetrain.settings import parse_settings
 
 
-@click.group(context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]})
+@click.group(commands=COMMANDS, context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]})
 @click.version_option(tapetrain.__version__)
 def cli() -> None:
     """Train TensorFlow models on .npz files of any size."""
@@ -71,3 +73,6 @@ def inspect(path: Path, as_json: bool, given: dict[str, Any]) -> int:
     else:
         inspection.show(result)
     return InputError.exit_code if result["faults"] else 0
+
+
+cli.add_command(predict)
