@@ -7,6 +7,7 @@ from tapetrain.engine.run import Run
 from tapetrain.places import Output
 from tapetrain.results import log
 from tapetrain.results.export import Exporter
+from tapetrain.results.report import write_report
 from tapetrain.results.summary import Summary, write_metrics
 from tapetrain.results.tensorboard import TensorBoard
 
@@ -14,7 +15,8 @@ from tapetrain.results.tensorboard import TensorBoard
 class Publisher:
     def __init__(self, run: Run, output: Output) -> None:
         self.run, self.output = run, output
-        self._exporter = Exporter(run.assembly, output.model)
+        keys = {name: column.key for name, column in (run.data.train.inputs | run.data.train.labels).items()}
+        self._exporter = Exporter(run.assembly, output.model, keys)
         self._exporter.rehearse()
         self._epoch_log = log.EpochLog(run)
 
@@ -33,4 +35,5 @@ class Publisher:
         with console.progress("Exporting"):
             model = self._exporter.export()
             write_metrics(summary, self.output.data)
+            write_report(summary, self.output.data)
         log.end(self.run, summary.metrics, model, self.output)
