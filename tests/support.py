@@ -2,13 +2,19 @@
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tapetrain
-from tapetrain.__main__ import run
+from tapetrain import __main__
+from tapetrain.data.prepared import Data
+from tapetrain.engine.checkpoints import Checkpoints
+from tapetrain.engine.cluster import Cluster, Hosts
+from tapetrain.places import Channels
+from tapetrain.settings import parse_settings
 
 ROOT = Path(__file__).parents[1]
 TAPETRAIN = [sys.executable, "-m", "tapetrain"]
@@ -52,9 +58,53 @@ def fit(model=None, data=None, *, output="out", **settings):
     return tapetrain.fit(model, train=train, output=output, **{"epochs": 1, **settings})
 
 
+def prepared(path="train.npz", validation=None, test=None, **settings):
+    """A job's data, staged and checked."""
+    channels = Channels(Path(path), validation and Path(validation), test and Path(test))
+    data = Data.find(channels, parse_settings(settings))
+    data.stage()
+    data.check()
+    return data
+
+
+def started(model=None, data=None, *, checkpoints=None, validation=None, **settings):
+    """A run that is ready to train, without the export and the files around it, which take most of a tiny job."""
+    from tapetrain.engine.run import Run
+
+    if isinstance(model, str):
+        settings["model"], model = model, None
+    path = save("train.npz", **data) if isinstance(data, dict) else data or "train.npz"
+    validation = save("validation.npz", **validation) if validation else None
+    folder = Checkpoints(Path(checkpoints or tempfile.mkdtemp(dir=".")))
+    folder.folder.mkdir(exist_ok=True)
+    return Run(
+        prepared(path, validation, **{"epochs": 1, **settings}), model, Cluster(Hosts()), folder, folder.newest()
+    )
+
+
+def trained(*arguments, **settings):
+    run = started(*arguments, **settings)
+    run.train(lambda *_: None)
+    return run
+
+
+def weights_of(run):
+    return run.assembly.network.model.get_weights()
+
+
+def assert_all_close(found, expected, tolerance=1e-5):
+    assert len(found) == len(expected) > 0
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def assert_identical(found, expected):
+    assert_all_close(found, expected, tolerance=0)
+
+
 def command(*words):
     """Run a command in this process, and give its exit code."""
-    return run([str(word) for word in words])
+    return __main__.run([str(word) for word in words])
 
 
 def metrics_of(output="out"):

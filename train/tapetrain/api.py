@@ -36,7 +36,7 @@ def fit(
 
     if isinstance(model, str | os.PathLike):
         settings["model"], model = os.fspath(model), None
-    channels = Channels(*(None if path is None else Path(path) for path in (train, validation, test)))
+    channels = Channels(Path(train), Path(validation) if validation else None, Path(test) if test else None)
     try:
         with signals.handled():
             return job.run(parse_settings(settings), channels, Output.under(Path(output)), model=model)

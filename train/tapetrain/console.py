@@ -42,6 +42,10 @@ def size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def some(values: Iterable[object], most: int = 10) -> str:
     """List the first few of many values."""
     texts = [repr(value) for value in values]

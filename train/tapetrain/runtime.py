@@ -4,6 +4,7 @@ Every other module takes `tf` and `keras` from here.
 """
 
 import ctypes
+import gc
 import os
 import re
 import sys
@@ -53,10 +54,24 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
+@contextmanager
+def _out_of_the_collectors_sight() -> Iterator[None]:
+    """Python would walk TensorFlow's million lasting objects again and again: on import, and during each trace."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 _keep_freed_memory()
-with signals.deferred(), quietly():  # An exception in the middle of a native import can abort the process.
+# Signals wait: an exception in the middle of a native import can abort the process.
+with signals.deferred(), quietly(), _out_of_the_collectors_sight():
     import keras
     import tensorflow as tf
 signals.check()

@@ -13,6 +13,8 @@ from tapetrain.data.names import INPUT_NAMES, natural_order, split_of_key, split
 from tapetrain.errors import InputError
 
 _NUMBERED = re.compile(r"(.*[^0-9_\-/])[_\-/]?([0-9]{1,9})")
+# Hidden files, macOS's leftovers, and a job's own checkpoints, since an output may lie inside the data's folder.
+_NOT_DATA = re.compile(r"\..*|__MACOSX|checkpoint-[0-9]{8,}\.npz", re.DOTALL)
 _SPARSE_KEYS = {"format", "shape", "data"}
 
 
@@ -83,7 +85,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
     for entry in entries:
-        if not entry.name.startswith(".") and entry.name != "__MACOSX":
+        if not _NOT_DATA.fullmatch(entry.name):
             yield from _walk(Path(entry), seen) if entry.is_dir() else [Path(entry)]
 
 

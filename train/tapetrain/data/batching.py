@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tapetrain.console import counted
 from tapetrain.errors import InputError
 from tapetrain.settings import Settings
 
@@ -45,10 +46,9 @@ class Batching:
 
     def __str__(self) -> str:
         sign = "=" if self.even else "<="
-        devices = f"{self.replicas} device{'s' * (self.replicas > 1)}"
         return (
             f"batch_size {self.batch_size:,} {sign} micro_batch_size {self.largest_micro_batch:,} "
-            f"x accumulation_steps {self.accumulation_steps:,} x {devices}"
+            f"x accumulation_steps {self.accumulation_steps:,} x {counted(self.replicas, 'device')}"
         )
 
 
@@ -76,7 +76,7 @@ def plan_batching(settings: Settings, examples: int, replicas: int = 1, auto_lim
         batch = micro * steps * replicas if steps else DEFAULT_BATCH_SIZE
     elif steps and (needed := math.ceil(batch / (micro * replicas))) != steps:
         raise InputError(
-            f"batch_size={batch} with micro_batch_size={micro} on {replicas} device{'s' * (replicas > 1)} takes "
+            f"batch_size={batch} with micro_batch_size={micro} on {counted(replicas, 'device')} takes "
             f"{needed} accumulation steps, but accumulation_steps={steps}. Give any two of the three."
         )
     return Batching(examples, min(batch, examples), micro, replicas, settings.updates_per_batch)

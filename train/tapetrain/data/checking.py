@@ -95,7 +95,7 @@ class _Pass:
     def _read(self, column: Column) -> Iterator[tuple[int, np.ndarray]]:
         start = 0
         for chunk in column.scan(self.scratch_dir):
-            _check_finite(column, start, chunk)
+            check_finite(column, start, chunk)
             yield start, chunk
             start += len(chunk)
             self.progress.advance(chunk.nbytes)
@@ -105,7 +105,7 @@ class _Pass:
         rows = 1 if column.ragged else min(max(_SAMPLE_BYTES // self.examples.example_bytes, 1), _SAMPLE_ROWS)
         for start in range(0, len(column), max(len(column) // _SAMPLE_STRETCHES, rows)):
             chunk = column.take(np.arange(start, min(start + rows, len(column))))
-            _check_finite(column, start, chunk)
+            check_finite(column, start, chunk)
             yield start, chunk
 
     def _ours(self, chunks: Iterator[tuple[int, np.ndarray]], holdout: Holdout | None) -> Iterator[np.ndarray]:
@@ -126,7 +126,7 @@ class _Pass:
             raise InputError(f"Every weight of {column.pieces[0].member} is 0. Set weight_key=[] for no weights.")
 
 
-def _check_finite(column: Column, start: int, chunk: np.ndarray) -> None:
+def check_finite(column: Column, start: int, chunk: np.ndarray) -> None:
     if chunk.dtype.kind != "f":
         return
     with np.errstate(over="ignore", invalid="ignore"):

@@ -129,7 +129,8 @@ class Column:
             places = order[low:high]
             owner = owners[places[0]]
             piece = self.pieces[owner]
-            out[(places, *map(slice, piece.shape))] = piece.take(rows[places] - self._starts[owner])
+            corner: tuple = (places, *map(slice, piece.shape))
+            out[corner] = piece.take(rows[places] - self._starts[owner])
         return out
 
     def locate(self, row: int) -> str:

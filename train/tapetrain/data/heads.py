@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tapetrain import spelling
-from tapetrain.console import some
+from tapetrain.console import counted, some
 from tapetrain.data.checking import Label, as_label
 from tapetrain.data.columns import Column, Shape
 from tapetrain.errors import InputError
@@ -92,7 +92,7 @@ class Head:
     def describe(self) -> str:
         where = f" at each of {self.positions} positions" if self.positions else ""
         if self.task == "regression":
-            return f"regression of {self.units} value{'s' * (self.units > 1)}{where}"
+            return f"regression of {counted(self.units, 'value')}{where}"
         if self.task == "binary":
             negative, positive = self.classes
             return f"binary{where}: {positive!r} ({self.counts[1] / self.total:.1%}) is positive, against {negative!r}"

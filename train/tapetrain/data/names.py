@@ -1,5 +1,6 @@
 """What the names of files and keys say."""
 
+import keyword
 import re
 
 INPUT_NAMES = ("x", "inputs", "input", "images", "image", "features", "data", "samples")
@@ -47,4 +48,4 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 def serving_name(key: str) -> str:
     """Make an ASCII identifier of a key, since TensorFlow refuses or silently renames anything else."""
     name = re.sub(r"[^A-Za-z0-9_]", "_", key)
-    return name if name[:1].isalpha() else f"key_{name}"
+    return name if name[:1].isalpha() and not keyword.iskeyword(name) and name != "self" else f"key_{name}"

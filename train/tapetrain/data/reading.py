@@ -12,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 from isal import isal_zlib
+from isal.igzip_lib import IsalError
 
 from tapetrain.data.members import Member
 from tapetrain.errors import JobError
@@ -39,7 +40,7 @@ class Extent:
         """Read `rows` into the contiguous array `out`, with one system call per run of neighbours."""
         starts, stops = self._runs(rows)
         offsets = (self.start + rows[starts] * self.row_bytes).tolist()
-        target = memoryview(out.reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+        target = out.reshape(-1).view(np.uint8).data
         bounds = zip((starts * self.row_bytes).tolist(), (stops * self.row_bytes).tolist(), strict=True)
         buffers = [(target[low:high],) for low, high in bounds]
         with self.file.opened() as descriptor:
@@ -119,7 +120,7 @@ class _Inflating:
             packed = self.inflater.unconsumed_tail or self.stored.read(min(left, CHUNK_BYTES // 4))
             try:
                 part = self.inflater.decompress(packed, count)
-            except isal_zlib.error:
+            except IsalError:  # type: ignore[misc]  # Its stub calls it an instance.
                 raise self.member.damaged("it does not inflate") from None
             if not part and (self.inflater.eof or not packed):
                 raise self.member.damaged("it ends early")
@@ -163,5 +164,5 @@ def _transposed(member: Member, descriptor: int, start: int, row_bytes: int) -> 
         count = min(step, rows - first)
         columns = np.empty((row_bytes // item, count * item), np.uint8)
         for index, column in enumerate(columns):
-            os.preadv(descriptor, [column], start + (index * rows + first) * item)
+            os.preadv(descriptor, [column.data], start + (index * rows + first) * item)
         yield np.ascontiguousarray(columns.view(member.dtype).reshape(*member.shape[:0:-1], count).T)

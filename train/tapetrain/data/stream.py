@@ -1,7 +1,7 @@
 """The tf.data side: a generator of whole blocks, read ahead on another thread."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import count
 from typing import Any
 
@@ -60,7 +60,7 @@ class Stream:
         dataset = dataset.prefetch(_BLOCKS_AHEAD).with_options(_plain_options())
         self._dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu, 1)) if gpu else dataset
 
-    def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Block, ...], bool]]:
+    def of_epoch(self, epoch: int, first_step: int = 0) -> Generator[tuple[tuple[Block, ...], bool], None, None]:
         self._sources[:] = [self._blocks.of_epoch(epoch, first_step)]
         self._errors.clear()
         asked = time.monotonic()

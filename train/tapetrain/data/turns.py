@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,14 @@ _GROUPING_WINDOW = 8192
 class Turn(NamedTuple):
     """A row of a block's schedule. In the graph, and for a whole schedule, each field is a tensor or an array."""
 
-    size: int
-    batch_size: int
-    step: int  # Counted over the whole run, skipped steps included.
-    draw: int  # Tells the micro-batches of a step apart, over all replicas, for their dropout masks.
-    sweep: int
-    scored: int  # Whether the turn counts towards the metrics: each example does once an epoch.
-    ends_step: int = 0
-    slot: int = 0  # Where its block holds the micro-batch.
+    size: Any
+    batch_size: Any
+    step: Any  # Counted over the whole run, skipped steps included.
+    draw: Any  # Tells the micro-batches of a step apart, over all replicas, for their dropout masks.
+    sweep: Any
+    scored: Any  # Whether the turn counts towards the metrics: each example does once an epoch.
+    ends_step: Any = 0
+    slot: Any = 0  # Where its block holds the micro-batch.
 
 
 class Micro(NamedTuple):

@@ -110,8 +110,8 @@ class GraphLoop:
         def of_slot(array: tf.Tensor) -> tf.Tensor:
             return tf.gather(array, turn.slot) if self._xla else array[turn.slot][: turn.size]
 
-        parts = (tf.nest.map_structure(of_slot, block[name]) for name in ("inputs", "targets", "weights"))
-        return MicroBatch(*parts, turn)
+        inputs, targets, weights = tf.nest.map_structure(of_slot, (block["inputs"], block["targets"], block["weights"]))
+        return MicroBatch(inputs, targets, weights, turn)
 
     def _filled(self, values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         if self._xla:

@@ -52,7 +52,7 @@ class Metrics:
     def add(self, tally: Tally, outcome: Outcome, counted: np.ndarray) -> None:
         """Count those of the outcome's turns that are marked."""
         turns = outcome.turns
-        losses = outcome.losses * np.asarray(turns.batch_size, np.float64)[:, None]
+        losses = outcome.losses * turns.batch_size[:, None]
         scores.add_in_order(tally["loss"], np.column_stack([turns.size, losses])[counted])
         for name, head in self.heads.items():
             targets, predictions = outcome.targets[name][counted], outcome.predictions[name][counted]

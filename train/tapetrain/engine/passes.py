@@ -1,7 +1,7 @@
 """One pass over a split: an epoch of steps, or an evaluation."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -87,7 +87,7 @@ class Training:
             return share, True
         return share, tf.cond(micro.turn.ends_step > 0, self.update.finish, lambda: tf.constant(True))
 
-    def steps(self, state: RunState) -> Iterator[None]:
+    def steps(self, state: RunState) -> Generator[None, None, None]:
         """Run the rest of the epoch, and yield now and then, always between two steps."""
         with closing(self.stream.of_epoch(state.progress.epoch, state.progress.step_in_epoch)) as elements:
             if self.batching.replicas == 1:
@@ -125,7 +125,7 @@ class Training:
     def _add_to_open_step(self, state: RunState, outcome: Outcome) -> None:
         if self._tally_before_step is None:
             self._tally_before_step = copy.deepcopy(state.tally)
-        self.rig.metrics.add(state.tally, outcome, np.asarray(outcome.turns.scored) > 0)
+        self.rig.metrics.add(state.tally, outcome, outcome.turns.scored > 0)
         signals.check()
 
     def _close_steps(self, state: RunState, applied: np.ndarray) -> None:

@@ -47,10 +47,10 @@ def add_in_order(total: np.ndarray, rows: np.ndarray) -> None:
 def add(sums: Sums, head: Head, targets: np.ndarray, predictions: np.ndarray) -> None:
     """Count predictions of the shape (labels, units)."""
     if head.task == "regression":
-        actual = targets.astype(np.float64).ravel()
-        residual = predictions.ravel() - actual
+        target = targets.astype(np.float64).ravel()
+        residual = predictions.ravel() - target
         add_in_order(
-            sums["moments"], np.stack([np.ones_like(actual), abs(residual), residual**2, actual, actual**2], 1)
+            sums["moments"], np.stack([np.ones_like(target), abs(residual), residual**2, target, target**2], 1)
         )
         bins = np.arcsinh(residual / _RESIDUAL_UNIT) * _RESIDUAL_BINS_PER_E
         np.add.at(sums["residuals"], _binned(bins, _RESIDUAL_BINS), 1)

@@ -47,7 +47,7 @@ class RunState:
 
     @property
     def steps(self) -> int:
-        return int(self.update.optimizer.iterations)
+        return int(self.update.optimizer.iterations.numpy())
 
     def snapshot(self) -> Snapshot:
         groups: dict[str, dict[Any, Any]] = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from tapetrain import console
 from tapetrain.data.feed import PADDING, Feed
@@ -19,7 +19,7 @@ from tapetrain.models.spec import Spec
 from tapetrain.runtime import keras
 from tapetrain.settings import BUILT_IN_MODELS, MODEL_PREFIX
 
-Given = keras.Model | Callable[..., keras.Model] | None
+Given: TypeAlias = keras.Model | Callable[..., keras.Model] | None
 
 
 @dataclass(frozen=True)

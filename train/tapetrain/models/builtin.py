@@ -13,7 +13,7 @@ from tapetrain.data.heads import Head
 from tapetrain.errors import InputError
 from tapetrain.models.spec import Params, Spec
 from tapetrain.runtime import keras
-from tapetrain.settings import Count, Fraction, Word
+from tapetrain.settings import Count, Fraction
 
 layers = keras.layers
 _ACTIVATIONS = {"binary": "sigmoid", "multilabel": "sigmoid", "multiclass": "softmax", "regression": None}
@@ -87,8 +87,9 @@ class _Branch:
         x = self._standardised(x, per_feature=len(self.shape) == 2)
         sizes = self._sizes("units", [32, 32])
         for depth, units in enumerate(sizes, 1):
-            x = layers.LSTM(units, return_sequences=per_step or depth < len(sizes))(x)
-            x = self._regularised(x, dropout=0.2, batch_norm=True)
+            layer = layers.LSTM(units, return_sequences=per_step or depth < len(sizes))
+            layer.supports_masking = True  # In Keras 3.16 a recurrent layer uses a mask, but does not pass it on.
+            x = self._regularised(layer(x), dropout=0.2, batch_norm=True)
         x = layers.Dense(self._param("dense_units", Count, 32, "a whole number from 1"), "relu")(x)
         return self._dropped(x, 0.2)
 
@@ -97,7 +98,7 @@ class _Branch:
         looks_like_image = rank == 3 or (
             rank == 2 and (self.dtype == "uint8" or self.shape[1] in (self.shape[0], None))
         )
-        layout = self._param("layout", Word[Literal["image", "sequence"]], None, "image or sequence")
+        layout = self._param("layout", Literal["image", "sequence"], None, "image or sequence")
         axes = 2 if layout == "image" or (layout is None and looks_like_image) else 1
         if rank not in (axes, axes + 1) or self.shape[axes:] == (None,):
             raise self._unfit("cnn", "(height, width) or (steps,), with or without a last axis of channels")

@@ -6,6 +6,7 @@ Keras runs a loop of small operations for each time step; the kernel does a whol
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from tapetrain.models.patching import patched
 from tapetrain.runtime import keras, tf
@@ -61,17 +62,23 @@ def _kernel(
     cell: keras.layers.LSTMCell, sequences: tf.Tensor, hidden: tf.Tensor, carry: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Give the hidden and the carried state after every step, time first."""
-    no_peephole = tf.zeros([cell.units])
-    result = tf.raw_ops.BlockLSTMV2(
-        seq_len_max=tf.shape(sequences, tf.int64)[1],
-        x=tf.transpose(sequences, [1, 0, 2]),
-        cs_prev=carry,
-        h_prev=hidden,
-        w=tf.concat([cell.kernel, cell.recurrent_kernel], 0),
-        wci=no_peephole,
-        wcf=no_peephole,
-        wco=no_peephole,
-        b=cell.bias if cell.use_bias else tf.zeros([4 * cell.units]),
-        cell_clip=-1.0,
-    )
-    return result.h, result.cs
+    weights = tf.concat([cell.kernel, cell.recurrent_kernel], 0)
+    bias = tf.convert_to_tensor(cell.bias) if cell.use_bias else tf.zeros([4 * cell.units])
+    return _block_lstm(tf.transpose(sequences, [1, 0, 2]), hidden, carry, weights, bias)
+
+
+@tf.custom_gradient
+def _block_lstm(x: tf.Tensor, hidden: tf.Tensor, carry: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor) -> Any:
+    """TensorFlow's own gradient of BlockLSTMV2 is wrong: it calls the V1 kernel, whose gates are in another order."""
+    no_peephole = dict.fromkeys(("wci", "wcf", "wco"), tf.zeros(hidden.shape[-1:]))
+    steps = tf.shape(x, tf.int64)[0]
+    given = {"seq_len_max": steps, "x": x, "h_prev": hidden, "cs_prev": carry, "w": weights, "b": bias, **no_peephole}
+    result = tf.raw_ops.BlockLSTMV2(**given, cell_clip=-1.0)
+
+    def gradient(of_hidden: tf.Tensor, of_carry: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        found = tf.raw_ops.BlockLSTMGradV2(
+            **given, **result._asdict(), h_grad=of_hidden, cs_grad=of_carry, use_peephole=False
+        )
+        return found.x_grad, found.h_prev_grad, found.cs_prev_grad, found.w_grad, found.b_grad
+
+    return (result.h, result.cs), gradient

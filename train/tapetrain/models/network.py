@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapetrain.console import some
+from tapetrain.console import counted, some
 from tapetrain.data.examples import Input
 from tapetrain.data.names import serving_name, split_of_key
 from tapetrain.data.tasks import Hint
@@ -92,12 +92,14 @@ class Network:
         names = list(self.inputs)
         tensors = {name: tf.constant(array) for name, array in sample.items()}
         if len(names) > 1:
+            before = self.model.built, self.model._build_shapes_dict
             try:
                 self.model(tensors)
                 self._pack = dict
                 return
             except (KeyError, TypeError, ValueError):
-                pass
+                # Keras notes the inputs' structure even when the call fails, and saves by it.
+                self.model.built, self.model._build_shapes_dict = before
         self._pack = lambda inputs: [inputs[name] for name in names] if len(names) > 1 else inputs[names[0]]
         self.model(self._pack(tensors))
 
@@ -138,7 +140,7 @@ def _pair(side: str, names: list[str], keys: list[str]) -> dict[str, str]:
     if len(names) != len(keys) and not (side == "output" and all(matched.values())):
         setting = "input_keys" if side == "input" else "label_keys"
         raise InputError(
-            f"The model has {len(names)} {side}{'s' * (len(names) > 1)} ({some(names)}), but the data gives "
+            f"The model has {counted(len(names), side)} ({some(names)}), but the data gives "
             f"{len(keys)} ({some(keys)}). Set {setting} to one key for each."
         )
     rest = (name for name in names if name not in matched.values())

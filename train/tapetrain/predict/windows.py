@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tapetrain.data.checking import _check_finite
+from tapetrain.data.checking import check_finite
 from tapetrain.data.columns import Column
 from tapetrain.data.examples import Examples, Input
 from tapetrain.errors import InputError
@@ -45,7 +45,7 @@ def by_shape(window: list[Stretch]) -> list[list[int]]:
 
 
 def _check_values(column: Column, start: int, chunk: np.ndarray, dtype: np.dtype) -> None:
-    _check_finite(column, start, chunk)
+    check_finite(column, start, chunk)
     if dtype.kind == "f" or np.can_cast(chunk.dtype, dtype):
         return
     with np.errstate(invalid="ignore"):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tapetrain import console
+from tapetrain.console import counted
 from tapetrain.data.examples import Examples
 from tapetrain.engine.run import Run
 from tapetrain.places import Output
@@ -28,7 +29,9 @@ def plan(run: Run) -> dict[str, str]:
     )
     rows["device"] = run.devices.description + (", with XLA" if run.passes.training.xla else "")
     rows["batch"] = str(batching)
-    rows["length"] = f"{data.settings.epochs:,} epochs of {batching.steps_per_epoch:,} steps, shuffle={data.shuffle}"
+    rows["length"] = (
+        f"{counted(data.settings.epochs, 'epoch')} of {counted(batching.steps_per_epoch, 'step')}, shuffle={data.shuffle}"
+    )
     return rows
 
 
@@ -50,7 +53,9 @@ def start(run: Run) -> None:
     if note := run.passes.note_on_batch_norm():
         console.say(note)
     if run.resumed_from_step:
-        console.say(f"Resuming from step {run.resumed_from_step:,}, with {run.state.progress.epoch:,} epochs done.")
+        console.say(
+            f"Resuming from step {run.resumed_from_step:,}, with {counted(run.state.progress.epoch, 'epoch')} done."
+        )
 
 
 class EpochLog:
@@ -87,7 +92,5 @@ def end(run: Run, metrics: dict[str, Any], model: Path, output: Output) -> None:
         "metrics": str(output.data / "metrics.json"),
         "report": str(output.data / "report.html"),
     }
-    if metrics["status"] == "stopped":
-        console.table(f"Stopped after {metrics['steps']:,} steps; the same command resumes", rows)
-    else:
-        console.table(f"Completed after {metrics['steps']:,} steps", rows)
+    ending = "Stopped after {}; the same command resumes" if metrics["status"] == "stopped" else "Completed after {}"
+    console.table(ending.format(counted(metrics["steps"], "step")), rows)
