@@ -71,6 +71,16 @@ def test_with_a_gpu_in_sight_the_export_has_no_cudnn_operation(monkeypatch, tmp_
     assert assembly.network.model.layers[2].use_cudnn == "auto"
 
 
+def test_a_lookup_table_is_exported_with_the_model():
+    def build():
+        lookup = layers.IntegerLookup(vocabulary=[10, 20, 30], output_mode="multi_hot")
+        return keras.Sequential([keras.Input((2,), dtype="int64"), lookup, layers.Dense(1, "sigmoid")])
+
+    model, x = build(), np.array([[10, 20], [30, 99], [20, 20], [10, 10]])
+    fit(model, {"X": x, "y": [0, 1, 0, 1]})
+    np.testing.assert_allclose(serve(X=x)["y"], model(x), atol=1e-6)
+
+
 def test_a_model_that_cannot_be_served_is_refused_before_the_first_step():
     def build():
         python = layers.Lambda(lambda x: tf.ensure_shape(tf.numpy_function(np.abs, [x], x.dtype), x.shape), (5,))

@@ -93,7 +93,7 @@ class Cluster:
     def __init__(self, hosts: Hosts) -> None:
         self.hosts = hosts
         self._links: list[_Link] = []
-        self._loss: BaseException | None = None
+        self._loss: JobError | signals.Stopped | None = None
         self._ended = threading.Event()
 
     @property
@@ -240,13 +240,14 @@ class Cluster:
 
     def _watch(self, record_failure: Callable[[str], None]) -> None:
         """Beat, pass signals on, and end a job that is stuck in a collective with a host that is lost."""
-        while not isinstance(self._loss, JobError):
+        while self._loss is None:
             self._tell({"signal": signals.received()})
             if self._ended.wait(_BEAT_SECONDS):
                 return
         if not self._ended.wait(_GRACE_SECONDS):
             console.error(str(self._loss))
-            record_failure(str(self._loss))
+            if isinstance(self._loss, JobError):
+                record_failure(str(self._loss))
             os._exit(self._loss.exit_code)
 
     def _tell(self, news: dict[str, Any]) -> None:

@@ -3,10 +3,12 @@
 import os
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 
 from tapetrain import console
 from tapetrain.engine.cluster import Hosts
 from tapetrain.errors import InputError, JobError
+from tapetrain.models.patching import patched
 from tapetrain.runtime import quietly, tf
 
 
@@ -41,13 +43,21 @@ def find_devices(hosts: Hosts, model_is_built: bool) -> Devices:
                     f"A model that is already built trains on one of the {len(local)} devices. Pass a function."
                 )
             several = len(local) > 1 and not model_is_built
-            strategy = tf.distribute.MirroredStrategy(local) if several else tf.distribute.get_strategy()
+            strategy = _mirrored(tuple(local)) if several else tf.distribute.get_strategy()
     each = strategy.num_replicas_in_sync // hosts.count
     description = f"{each} x {kind}" + (f" on each of {hosts.count} hosts" if hosts.count > 1 else "")
     return Devices(strategy, range(hosts.index * each, (hosts.index + 1) * each), bool(gpus), description)
 
 
+@cache
+def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
+    """One per process: a second one would reuse the first one's collective keys, and fail."""
+    return tf.distribute.MirroredStrategy(devices)
+
+
 def _across_hosts(hosts: Hosts) -> tf.distribute.Strategy:
+    from tensorflow.python.eager.context import context
+
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(hosts.addresses)}),
         task_type="worker",
@@ -56,7 +66,9 @@ def _across_hosts(hosts: Hosts) -> tf.distribute.Strategy:
         rpc_layer="grpc",
     )
     try:
-        return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        # The coordination service would swallow SIGTERM, and abort the process when a host leaves.
+        with patched(context(), "configure_coordination_service", lambda **_: None):
+            return tf.distribute.MultiWorkerMirroredStrategy(resolver)
     except RuntimeError as error:
         raise JobError(
             f"Several hosts must join before any TensorFlow operation runs in the process: {error}"

@@ -1,11 +1,9 @@
 """What a forward pass itself reads and changes: dropout's seeds, and statistics such as BatchNormalization's."""
 
-from keras.src.random.seed_generator import global_seed_generator
-
 from tapetrain.data.order import derive
 from tapetrain.data.turns import Turn
 from tapetrain.models.network import Network
-from tapetrain.runtime import tf
+from tapetrain.runtime import keras, tf
 
 _CALLS_PER_TURN = 4096  # A generator counts its calls in the second half of its state.
 
@@ -13,7 +11,8 @@ _CALLS_PER_TURN = 4096  # A generator counts its calls in the second half of its
 class ForwardState:
     def __init__(self, network: Network, seed: int) -> None:
         generators = [generator for layer in network.layers for generator in layer._seed_generators]
-        self._seeds = [generator.state for generator in dict.fromkeys([*generators, global_seed_generator()])]
+        generators.append(keras.src.random.seed_generator.global_seed_generator())  # For calls that name no seed.
+        self._seeds = [generator.state for generator in dict.fromkeys(generators)]
         self._keys = [derive(seed, "dropout", index) % 2**31 for index in range(len(self._seeds))]
         own = (weight for layer in network.layers if layer.trainable for weight in layer._non_trainable_variables)
         seeds = set(map(id, self._seeds))

@@ -51,6 +51,8 @@ def make_optimizer(model: keras.Model, settings: Settings, decay_steps: int) -> 
     optimizer = kind(**config | {"learning_rate": Schedule(rate, settings, decay_steps)})
     # exclude_from_weight_decay is not part of an optimizer's config.
     vars(optimizer).update({k: v for k, v in vars(compiled or optimizer).items() if k.startswith("_exclude_from")})
+    # The update sums over the replicas before the optimizer clips; its own sum would come on top of that.
+    optimizer._all_reduce_sum_gradients = list
     return optimizer
 
 

@@ -4,7 +4,6 @@ from tapetrain.engine.forward_state import ForwardState
 from tapetrain.engine.loss_scale import LossScale
 from tapetrain.errors import InputError
 from tapetrain.models.objective import MicroBatch, Objective, Share
-from tapetrain.models.patching import patched
 from tapetrain.runtime import keras, tf
 
 
@@ -72,9 +71,7 @@ class Update:
         return gradients, moved, finite
 
     def _apply(self, gradients: list[tf.Tensor], moved: list[tf.Tensor]) -> None:
-        # The optimizer clips what it is given, and would then sum it over the replicas a second time.
-        with patched(self.optimizer, "_all_reduce_sum_gradients", list):
-            self.optimizer.apply([gradients[i] for i in self.reached], [self.variables[i] for i in self.reached])
+        self.optimizer.apply([gradients[i] for i in self.reached], [self.variables[i] for i in self.reached])
         self.forward_state.commit(moved)
 
     def _clear(self) -> None:

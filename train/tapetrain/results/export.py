@@ -31,7 +31,9 @@ class Exporter:
         network = assembly.network
         # Not tf.saved_model.save on the model: that passes a reload in Python and fails in Serving's loader.
         self._archive = keras.export.ExportArchive()
-        self._archive.track(network.model)
+        for layer in network.layers:  # The archive finds variables by itself, but not lookup tables.
+            if any(isinstance(it, tf.saved_model.experimental.TrackableResource) for it in vars(layer).values()):
+                self._archive.track(layer)
 
         @tf.function(autograph=False)
         def serve(tapetrain_request: dict) -> dict:  # TensorFlow renames a key that has this argument's name.

@@ -29,9 +29,8 @@ def plan(run: Run) -> dict[str, str]:
     )
     rows["device"] = run.devices.description + (", with XLA" if run.passes.training.xla else "")
     rows["batch"] = str(batching)
-    rows["length"] = (
-        f"{counted(data.settings.epochs, 'epoch')} of {counted(batching.steps_per_epoch, 'step')}, shuffle={data.shuffle}"
-    )
+    steps = counted(batching.steps_per_epoch, "step")
+    rows["length"] = f"{counted(data.settings.epochs, 'epoch')} of {steps}, shuffle={data.shuffle}"
     return rows
 
 

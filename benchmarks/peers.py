@@ -1,0 +1,131 @@
+"""The models of the speed benchmark, and what tapetrain is measured against."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from harness import Work
+from tapetrain.runtime import keras, tf
+
+layers = keras.layers
+HEADS = {"root": 168, "vowel": 11, "consonant": 7}
+
+
+def lstm() -> keras.Model:
+    blocks = [
+        layer
+        for sequences in (True, False)
+        for layer in (layers.LSTM(32, return_sequences=sequences), layers.Dropout(0.2), layers.BatchNormalization())
+    ]
+    top = [layers.Dense(32, "relu"), layers.Dropout(0.2), layers.Dense(1, "sigmoid")]
+    return keras.Sequential([keras.Input((100, 16)), *blocks, *top])
+
+
+def mlp() -> keras.Model:
+    return keras.Sequential(
+        [keras.Input((32,)), layers.Dense(64, "relu"), layers.Dense(64, "relu"), layers.Dense(1, "sigmoid")]
+    )
+
+
+def cnn(side: int | None = 32, heads: dict[str, int] = HEADS) -> keras.Model:
+    x = image = keras.Input((side, side, 1))
+    for filters in (16, 32):
+        x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, padding="same", activation="relu")(x))
+    x = layers.Dense(64, "relu")(layers.GlobalAveragePooling2D()(x))
+    return keras.Model(image, {name: layers.Dense(units, "softmax", name=name)(x) for name, units in heads.items()})
+
+
+def keras_fits(
+    build: Callable[[], keras.Model], x: np.ndarray, y: Any, batch_size: int = 64, **adam: Any
+) -> dict[str, Work]:
+    """`fit` as it comes, and with each of its accelerators."""
+    loss = "sparse_categorical_crossentropy" if isinstance(y, dict) else "binary_crossentropy"
+    metrics = {name: ["accuracy"] for name in y} if isinstance(y, dict) else ["accuracy"]
+    recurrent_on_gpu = build is lstm and tf.config.list_logical_devices("GPU")
+    variants = {
+        "fit": {},
+        "fit, steps_per_execution": {"steps_per_execution": 64},
+        **(
+            {}
+            if recurrent_on_gpu
+            else {"fit, XLA, steps_per_execution": {"jit_compile": True, "steps_per_execution": 64}}
+        ),
+    }
+    fits = {}
+    for name, options in variants.items():
+        model = build()
+        model.compile(keras.optimizers.Adam(**adam), loss, metrics=metrics, **options)
+        fits[name] = lambda model=model: model.fit(x, y, batch_size, verbose=0)
+    return fits
+
+
+def pytorch(kind: str, x: np.ndarray, y: np.ndarray) -> dict[str, Work]:
+    """Nothing where PyTorch is not installed."""
+    if not importlib.util.find_spec("torch"):
+        return {}
+    import torch
+    from torch import nn
+
+    class Recurrent(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.first, self.second = (nn.LSTM(size, 32, batch_first=True) for size in (16, 32))
+            self.middle, self.last = (nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(32)) for _ in range(2))
+            self.top = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 1))
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            x = self.middle(self.first(x)[0].transpose(1, 2)).transpose(1, 2)
+            return self.top(self.last(self.second(x)[0][:, -1]))
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dense = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+    model = (Recurrent() if kind == "lstm" else dense).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    inputs, labels = torch.tensor(x, device=device), torch.tensor(y[:, None], dtype=torch.float32, device=device)
+
+    def epoch() -> float:
+        right = torch.zeros((), device=device)
+        for rows in torch.randperm(len(inputs), device=device).split(64):
+            logits = model(inputs[rows])
+            optimizer.zero_grad()
+            nn.functional.binary_cross_entropy_with_logits(logits, labels[rows]).backward()
+            optimizer.step()
+            right += ((logits > 0) == labels[rows]).sum()
+        return right.item()
+
+    return {"PyTorch": epoch}
+
+
+def eager_by_example(model: keras.Model, images: list[np.ndarray], y: np.ndarray) -> Work:
+    optimizer, loss = keras.optimizers.Adam(), keras.losses.SparseCategoricalCrossentropy()
+
+    def step() -> None:
+        sums = [tf.zeros_like(variable) for variable in model.trainable_variables]
+        for image, label in zip(images, y, strict=True):
+            with tf.GradientTape() as tape:
+                value = loss(label[None], model(image[None], training=True)["y"]) / len(images)
+            sums = [total + it for total, it in zip(sums, tape.gradient(value, model.trainable_variables), strict=True)]
+        optimizer.apply(sums, model.trainable_variables)
+
+    return step
+
+
+def unrolled(model: keras.Model, x: np.ndarray, y: np.ndarray, updates: int) -> Work:
+    optimizer, loss = keras.optimizers.Adam(), keras.losses.BinaryCrossentropy()
+    optimizer.build(model.trainable_variables)
+
+    @tf.function
+    def repeat(inputs: tf.Tensor, labels: tf.Tensor) -> None:
+        for _ in range(updates):
+            with tf.GradientTape() as tape:
+                value = loss(labels, model(inputs, training=True))
+            optimizer.apply(tape.gradient(value, model.trainable_variables), model.trainable_variables)
+
+    def epoch() -> None:
+        for start in range(0, len(x), 64):
+            repeat(x[start : start + 64], y[start : start + 64, None])
+        optimizer.iterations.numpy()  # Waits for a GPU.
+
+    return epoch
