@@ -59,13 +59,13 @@ class Job:
         self.data = open_data(path, from_disk, **settings)
         checkpoints = Checkpoints(Path(tempfile.mkdtemp(dir=path.parent)))
         self.run = Run(self.data, model, Cluster(Hosts()), checkpoints, None)
-        self.waiting = 0.0
         held = all(column.in_memory for column in self.data.columns)
         self.name = "tapetrain, " + ("held in memory" if held else "from disk")
 
     def __call__(self) -> None:
         self.data.settings = self.data.settings.model_copy(update={"epochs": self.run.state.progress.epoch + 1})
-        self.run.train(lambda _record, _speed, waiting: setattr(self, "waiting", waiting))
+        with mock.patch.object(self.run.passes, "close"):  # As between any two epochs, the reader stays open.
+            self.run.train(lambda *_: None)
 
 
 def evict(path: Path) -> None:

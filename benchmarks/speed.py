@@ -1,5 +1,6 @@
 """tapetrain beside its peers. Run all cases, or name some: python benchmarks/speed.py lstm mlp"""
 
+import inspect
 import os
 import platform
 import statistics
@@ -142,10 +143,9 @@ def cold(folder: Path) -> None:
     began, waited = time.perf_counter(), training.stream.waited
     for _ in islice(steps, 200):
         pass
-    print(
-        f"\nThe LSTM on that cold archive waits for data {(training.stream.waited - waited) / (time.perf_counter() - began):.2%} of the time."
-    )
-    steps.close()
+    share = (training.stream.waited - waited) / (time.perf_counter() - began)
+    print(f"\nThe LSTM on that cold archive waits for data {share:.2%} of the time.")
+    run.passes.close()
 
 
 def mixing(_folder: Path) -> None:
@@ -153,9 +153,8 @@ def mixing(_folder: Path) -> None:
     for shuffle in ("rows", "blocks", "false"):
         batches = (Order(640_000, shuffle, 0, 6404).examples(0, np.arange(640_000)) // 64_000).reshape(-1, 64)
         counts = np.stack([(batches == label).sum(axis=1) for label in range(10)])
-        print(
-            f"  shuffle={shuffle:<8} classes per batch {(counts > 0).sum(axis=0).mean():5.2f}, share of the commonest {counts.max(axis=0).mean() / 64:.1%}"
-        )
+        classes, commonest = (counts > 0).sum(axis=0).mean(), counts.max(axis=0).mean() / 64
+        print(f"  shuffle={shuffle:<8} classes per batch {classes:5.2f}, share of the commonest {commonest:.1%}")
 
 
 _FIRST_STEP = {
@@ -181,8 +180,6 @@ model.fit(train["X"], train["y"], 64, validation_data=(val["X"], val["y"]), call
 
 
 def start(folder: Path) -> None:
-    import inspect
-
     demo.write_data(folder, 40 * 10**6)
     seconds: dict[str, list[float]] = {name: [] for name in _FIRST_STEP}
     for _ in range(3):
@@ -202,9 +199,7 @@ CASES = {
 
 if __name__ == "__main__":
     gpus = len(tf.config.list_physical_devices("GPU"))
-    print(
-        f"{platform.machine()}, {os.cpu_count()} cores, {gpus} GPUs, TensorFlow {tf.__version__}, Keras {keras.__version__}"
-    )
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {gpus} GPUs, TensorFlow {tf.__version__}")
     for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as folder:
             CASES[name](Path(folder))

@@ -70,9 +70,9 @@ def test_block_reads_give_the_rows_of_the_order_in_few_system_calls(from_disk, m
     monkeypatch.setattr(ordering, "BLOCK_BYTES", 200)
     monkeypatch.setattr(ordering, "WINDOW_BLOCKS", 4)
     data = prepared(save("train.npz", X=np.arange(1003.0)), label_keys=[], shuffle="blocks")
-    reads, read = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(len(arguments)) or read(*arguments))
+    reads, read = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *arguments: reads.append(arguments) or read(*arguments))
     reader = EpochReader(Feed(data.inputs, {}), data.train, data.order, 2)
     rows = [reader.read(positions)["inputs"]["X"] for positions in np.array_split(np.arange(1003), 13)]
     np.testing.assert_array_equal(np.concatenate(rows), epoch_of(data.order, 2))
-    assert reads.count(3) <= 1003 // 50 + 2  # The probes of the page cache have a fourth argument.
+    assert 0 < len(reads) <= 1003 // 50 + 2

@@ -240,6 +240,7 @@ def test_updates_per_batch_equal_separate_steps(micro_batch_size, resident_bytes
 def test_a_repeated_batch_goes_to_the_device_once():
     run = started(penalised, table(20, classes=3), batch_size=20, micro_batch_size=7, updates_per_batch=50)
     (((block,), _),) = run.passes.training.stream.of_epoch(0)
+    run.passes.close()
     assert (block["inputs"]["X"].shape, len(block["schedule"])) == ((3, 7, 5), 150)
 
 

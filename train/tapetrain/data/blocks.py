@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tapetrain.data.feed import EpochReader, Feed, map_arrays
 from tapetrain.data.turns import Micro, Turn, Turns
 
+T = TypeVar("T")
 Block = dict[str, Any]
 _BLOCK_BYTES = 2**22
 _RESIDENT_BYTES = 2**28  # A batch that is used again stays in one block, on the device, up to this size.
@@ -40,12 +41,8 @@ class Blocks:
             return
         for step in steps:
             shares = [self._pack(turns.of_step(epoch, step, replica), reader) for replica in self.replicas]
-            rounds = zip_longest(*shares, fillvalue=self._empty)
-            current = next(rounds, (self._empty,) * len(shares))
-            for following in rounds:
-                yield current, False
-                current = following
-            yield current, True
+            shares[0] = chain([next(shares[0], self._empty)], shares[0])  # At least one round, to meet in.
+            yield from with_last(zip_longest(*shares, fillvalue=self._empty))
 
     def _pack(self, turns: Iterable[tuple[Micro, Turn]], reader: EpochReader) -> Iterator[Block]:
         most_slots, most_turns = self._limits
@@ -103,6 +100,17 @@ class Blocks:
         examples = self.turns.examples
         block = map_arrays(lambda rows: rows[None], self.feed.read(examples, examples.rows(np.arange(1))))
         return block | {"schedule": np.zeros((1, len(Turn._fields)), np.int64)}
+
+
+def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    """Give each item, and whether it is the last."""
+    held: list[T] = []
+    for item in items:
+        if held:
+            yield held.pop(), False
+        held.append(item)
+    if held:
+        yield held.pop(), True
 
 
 def _filled(array: np.ndarray, length: int) -> np.ndarray:

@@ -21,6 +21,7 @@ CHUNK_BYTES = 2**20
 _READ_AHEAD_BYTES = 2**25
 _TRANSPOSE_BYTES = 2**25
 _HINT_BYTES = 2**17  # Linux cuts a longer hint down to the device's read-ahead.
+_SMALL_READ = 1024
 _LONGEST_READ = 2**30  # One read gives under 2 GiB.
 
 
@@ -40,15 +41,21 @@ class Extent:
         """Read `rows` into the contiguous array `out`, with one system call per run of neighbours."""
         starts, stops = self._runs(rows)
         offsets = (self.start + rows[starts] * self.row_bytes).tolist()
+        lengths = ((stops - starts) * self.row_bytes).tolist()
         target = out.reshape(-1).view(np.uint8).data
-        bounds = zip((starts * self.row_bytes).tolist(), (stops * self.row_bytes).tolist(), strict=True)
-        buffers = [(target[low:high],) for low, high in bounds]
         with self.file.opened() as descriptor:
             if not _cached(descriptor, offsets[:: len(offsets) // 8 + 1]):
                 # Announced together, random reads overlap in the disk instead of waiting in turn.
-                for offset, (buffer,) in zip(offsets, buffers, strict=True):
-                    _announce(descriptor, offset, len(buffer))
-            count = sum(map(os.preadv, repeat(descriptor), buffers, offsets))
+                for offset, length in zip(offsets, lengths, strict=True):
+                    _announce(descriptor, offset, length)
+            if out.nbytes < len(offsets) * _SMALL_READ:  # A copy of so little is cheaper than a view to read into.
+                content = b"".join(map(os.pread, repeat(descriptor), lengths, offsets))
+                count = len(content)
+                target[:count] = content
+            else:
+                places = (starts * self.row_bytes).tolist()
+                buffers = [(target[place:][:length],) for place, length in zip(places, lengths, strict=True)]
+                count = sum(map(os.preadv, repeat(descriptor), buffers, offsets))
         if count != out.nbytes:
             raise JobError(f"A read gave {count:,} of {out.nbytes:,} bytes. The storage is failing.")
 

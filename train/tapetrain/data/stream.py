@@ -1,7 +1,7 @@
 """The tf.data side: a generator of whole blocks, read ahead on another thread."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from tapetrain import console
 from tapetrain.data.batching import plan_batching
-from tapetrain.data.blocks import Block, Blocks
+from tapetrain.data.blocks import Block, Blocks, with_last
 from tapetrain.data.feed import EpochReader, Feed
 from tapetrain.data.prepared import Data
 from tapetrain.data.tasks import infer_heads
@@ -41,9 +41,14 @@ def block_signature(feed: Feed) -> dict[str, Any]:
 
 
 class Stream:
+    """Reads on into the next epoch, so that none but the first starts by waiting."""
+
     def __init__(self, blocks: Blocks, gpu: str | None = None) -> None:
         self.waited = 0.0
         self._blocks = blocks
+        self._iterator: Iterator[Any] = iter(())
+        self._stands_at: tuple[int, int] | None = None  # The epoch and the step that the iterator gives next.
+        self._structure = (block_signature(blocks.feed),) * len(blocks.replicas)
         # The generator refers to these lists and not to self: TensorFlow would keep the cycle, and the data, alive.
         sources: list[Iterator[Any]] = []
         errors: list[Exception] = []
@@ -55,26 +60,43 @@ class Stream:
             except Exception as error:  # tf.data would bury it in an UnknownError.
                 errors.append(error)
 
-        element = ((block_signature(blocks.feed),) * len(blocks.replicas), tf.TensorSpec((), tf.bool))
+        element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._structure))  # Nested costs half as much again.
         dataset = tf.data.Dataset.from_generator(generate, output_signature=element)
         dataset = dataset.prefetch(_BLOCKS_AHEAD).with_options(_plain_options())
         self._dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu, 1)) if gpu else dataset
 
-    def of_epoch(self, epoch: int, first_step: int = 0) -> Generator[tuple[tuple[Block, ...], bool], None, None]:
-        self._sources[:] = [self._blocks.of_epoch(epoch, first_step)]
-        self._errors.clear()
-        asked = time.monotonic()
-        for blocks, replicas_meet in self._dataset:
+    def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Block, ...], bool]]:
+        """Give what `Blocks.of_epoch` gives, as tensors."""
+        asked, last = time.monotonic(), False
+        if self._stands_at != (epoch, first_step):
+            self.close()
+            self._sources.append(_endless(self._blocks, epoch, first_step))
+            self._iterator = iter(self._dataset)
+        while not last:
+            if (element := next(self._iterator, None)) is None:
+                raise self._errors.pop()
+            replicas_meet, last = element[0].numpy().tolist()
+            self._stands_at = (epoch + 1, 0) if last else None
             self.waited += time.monotonic() - asked
-            yield blocks, bool(replicas_meet)
+            yield tf.nest.pack_sequence_as(self._structure, element[1:]), replicas_meet
             asked = time.monotonic()
-        if self._errors:
-            raise self._errors.pop()
+
+    def close(self) -> None:
+        """End the reading thread. The stream can be used again."""
+        self._iterator, self._stands_at = iter(()), None
+        self._sources.clear()
+
+
+def _endless(blocks: Blocks, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
+    for epoch in count(first_epoch):
+        for (share, replicas_meet), last in with_last(blocks.of_epoch(epoch, first_step * (epoch == first_epoch))):
+            yield np.array([replicas_meet, last]), *tf.nest.flatten(share)
 
 
 def _plain_options() -> tf.data.Options:
     """There is nothing to tune or to rewrite in a generator with a prefetch, and trying costs time each epoch."""
     options = tf.data.Options()
+    options.threading.private_threadpool_size = 1  # Or the reader takes turns with the model's own operations.
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,13 +63,9 @@ class Loop:
         batching = training.batching
         label = f"Epoch {progress.epoch + 1}/{self.passes.data.settings.epochs}"
         clock, waited = time.monotonic(), training.stream.waited
-        with (
-            console.progress(
-                label, batching.examples, "examples", batching.examples_before(progress.step_in_epoch)
-            ) as bar,
-            closing(training.steps(state)) as steps,
-        ):
-            for _ in steps:
+        done = batching.examples_before(progress.step_in_epoch)
+        with console.progress(label, batching.examples, "examples", done) as bar:
+            for _ in training.steps(state):
                 progress.epoch_seconds += (now := time.monotonic()) - clock
                 progress.epoch_waited += training.stream.waited - waited
                 clock, waited = now, training.stream.waited

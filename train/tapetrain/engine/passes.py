@@ -1,9 +1,10 @@
 """One pass over a split: an epoch of steps, or an evaluation."""
 
 import copy
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
@@ -87,13 +88,10 @@ class Training:
             return share, True
         return share, tf.cond(micro.turn.ends_step > 0, self.update.finish, lambda: tf.constant(True))
 
-    def steps(self, state: RunState) -> Generator[None, None, None]:
+    def steps(self, state: RunState) -> Iterator[None]:
         """Run the rest of the epoch, and yield now and then, always between two steps."""
-        with closing(self.stream.of_epoch(state.progress.epoch, state.progress.step_in_epoch)) as elements:
-            if self.batching.replicas == 1:
-                yield from self._on_one_device(elements, state)
-            else:
-                yield from self._on_replicas(elements, state)
+        elements = self.stream.of_epoch(state.progress.epoch, state.progress.step_in_epoch)
+        return (self._on_one_device if self.batching.replicas == 1 else self._on_replicas)(elements, state)
 
     def _on_one_device(self, elements: Iterator, state: RunState) -> Iterator[None]:
         """Steps end inside the graph, many to a call."""
@@ -153,16 +151,14 @@ class Evaluation:
         self.batching = Batching(len(examples), len(examples), micro_batch_size, rig.devices.replicas)
         turns = Turns(examples, Order(len(examples)), self.batching, pad=rig.assembly.feed.padding is not None)
         objective = rig.assembly.objective
-        self._stream, self._loop = rig.prepare(turns, lambda micro: (objective.share(micro, False), True), xla)
+        self._rounds = count()  # The order is the same in each.
+        self.stream, self._loop = rig.prepare(turns, lambda micro: (objective.share(micro, False), True), xla)
 
     def run(self) -> Tally:
         rig, tally = self.rig, self.rig.metrics.empty()
         own_examples = self.batching.examples // rig.cluster.hosts.count
-        with (
-            rig.together(self.xla),
-            console.progress(self.label, own_examples, "examples") as progress,
-            closing(self._stream.of_epoch(0)) as elements,
-        ):
+        with rig.together(self.xla), console.progress(self.label, own_examples, "examples") as progress:
+            elements = self.stream.of_epoch(next(self._rounds))
             for outcomes in (outcomes for blocks, _ in elements for outcomes in self._loop.run(blocks)):
                 for outcome in outcomes:
                     rig.metrics.add(tally, outcome, outcome.applied)

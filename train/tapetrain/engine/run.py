@@ -1,6 +1,7 @@
 """One run's parts, put together and, where there is a checkpoint, put back to where it stood."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from tapetrain import console
@@ -61,7 +62,8 @@ class Run:
             console.warn(f"The cosine schedule reaches 0 at step {self.decay_steps:,}; later steps change nothing.")
 
     def train(self, report_epoch: Callable[[dict[str, Any], float, float], None]) -> None:
-        Loop(self.passes, self.state, self.selection, self._save, report_epoch).run()
+        with closing(self.passes):
+            Loop(self.passes, self.state, self.selection, self._save, report_epoch).run()
 
     def choose_weights(self) -> tuple[int | None, Tally]:
         """Put the weights to export into the model. Give their epoch, if they ended one, and its tally."""
@@ -72,7 +74,8 @@ class Run:
         return (None, {}) if progress.step_in_epoch or not progress.epoch else (progress.epoch, state.last_tally)
 
     def test(self) -> tuple[dict[str, float | None], Tally]:
-        tally = self.passes.evaluate("test")
+        with closing(self.passes):
+            tally = self.passes.evaluate("test")
         return finite(self.metrics.values(tally, "test_")), tally
 
     def _save(self) -> None:

@@ -44,14 +44,23 @@ class Passes:
                 self._evaluations[split] = Evaluation(self.rig, split.title(), examples, micro_batch_size, xla)
             try:
                 return self._evaluations[split].run()
-            except NotCompilable as trouble:
-                del self._evaluations[split]
-                self._give_up_xla(trouble)
-            except OutOfMemory:
-                micro_batch_size = self._halved(self._evaluations.pop(split).batching).micro_batch_size
-                console.say(f"Out of memory in {split}: going on with micro-batches of {micro_batch_size:,}.")
+            except (OutOfMemory, NotCompilable) as trouble:
+                failed = self._evaluations.pop(split)
+                failed.stream.close()
+                if isinstance(trouble, NotCompilable):
+                    self._give_up_xla(trouble)
+                else:
+                    micro_batch_size = self._halved(failed.batching).micro_batch_size
+                    console.say(f"Out of memory in {split}: going on with micro-batches of {micro_batch_size:,}.")
+
+    def close(self) -> None:
+        """Stop reading ahead."""
+        self.training.stream.close()
+        for evaluation in self._evaluations.values():
+            evaluation.stream.close()
 
     def adapt(self, trouble: OutOfMemory | NotCompilable) -> None:
+        self.training.stream.close()
         if isinstance(trouble, NotCompilable):
             self._give_up_xla(trouble)
         else:

@@ -60,11 +60,19 @@ def _inner_loop(
 
 def _kernel(
     cell: keras.layers.LSTMCell, sequences: tf.Tensor, hidden: tf.Tensor, carry: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
+) -> tuple[tf.Tensor, ...]:
     """Give the hidden and the carried state after every step, time first."""
     weights = tf.concat([cell.kernel, cell.recurrent_kernel], 0)
     bias = tf.convert_to_tensor(cell.bias) if cell.use_bias else tf.zeros([4 * cell.units])
-    return _block_lstm(tf.transpose(sequences, [1, 0, 2]), hidden, carry, weights, bias)
+    # The kernel keeps one core busy, so two run side by side. It logs a warning for every odd number of rows.
+    rows = tf.shape(sequences)[0]
+    halves = zip(*(tf.split(_padded(it, -rows % 4), 2) for it in (sequences, hidden, carry)), strict=True)
+    results = [_block_lstm(tf.transpose(x, [1, 0, 2]), *state, weights, bias) for x, *state in halves]
+    return tuple(tf.concat(parts, 1)[:, :rows] for parts in zip(*results, strict=True))
+
+
+def _padded(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return tf.pad(values, [[0, rows], *[[0, 0]] * (values.shape.rank - 1)])
 
 
 @tf.custom_gradient

@@ -1,0 +1,93 @@
+"""Peak resident memory of real jobs, summed over their processes.
+
+python benchmarks/memory.py [size] [forms] [epochs] runs all cases or those named. `size` needs 20 GB of
+temporary disk and about a quarter of an hour on two cores.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from tapetrain import demo
+
+TAPETRAIN = [sys.executable, "-m", "tapetrain"]
+
+
+def measure(title: str, output: Path, *arguments: object) -> None:
+    began, peak = time.monotonic(), 0
+    with psutil.Popen([*TAPETRAIN, *map(str, arguments), "--output", output], stdout=subprocess.DEVNULL) as job:
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(process.memory_info().rss for process in (job, *job.children(recursive=True))))
+            time.sleep(0.05)
+    if job.returncode:
+        sys.exit(f"{title}: the job ended with {job.returncode}")
+    metrics = json.loads((output / "output/data/metrics.json").read_text())
+    peak = max(peak, metrics["performance"]["peak_memory_bytes"])  # The kernel's own mark misses no spike.
+    examples = metrics["history"][0]["examples"]
+    print(f"{title:<44}{peak / 1e9:6.2f} GB  {examples:>10,} examples  {time.monotonic() - began:5.0f} s", flush=True)
+
+
+def size() -> None:
+    for text in ("1.78GB", "17.8GB"):
+        with tempfile.TemporaryDirectory() as folder:
+            measure(f"The demo's LSTM, one epoch of {text}", Path(folder), "demo", "--size", text, "--epochs", 1)
+
+
+def write_4_gb(path: Path, deflated: bool, fortran: bool) -> None:
+    rows, random = 625_000, np.random.default_rng(0)
+    compression = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
+    with zipfile.ZipFile(path, "w", compression, compresslevel=1) as archive:
+        with archive.open("X.npy", "w", force_zip64=True) as member:
+            header = {"descr": "<f4", "fortran_order": fortran, "shape": (rows, 100, 16)}
+            np.lib.format.write_array_header_1_0(member, header)
+            for _ in range(1600):
+                member.write(random.integers(0, 4, rows).astype("<f4").tobytes())
+        with archive.open("y.npy", "w") as member:
+            np.save(member, np.arange(rows) % 2)
+
+
+def forms() -> None:
+    for title, deflated, fortran, batch_size in [
+        ("deflated", True, False, 64),
+        ("in Fortran order", False, True, 64),
+        ("stored, batch_size=full", False, False, "full"),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            write_4_gb(path := Path(folder, "data.npz"), deflated, fortran)
+            flags = ["--train", path, "--model", "mlp", "--epochs", 1, "--batch-size", batch_size]
+            measure(f"An MLP, one epoch of 4 GB {title}", Path(folder, "out"), "train", *flags)
+
+
+def epochs() -> None:
+    """Also times a checkpoint, from the state in memory to the manifest on disk."""
+    from harness import Job
+
+    with tempfile.TemporaryDirectory() as folder:
+        demo.write_data(Path(folder), 10**7)
+        job = Job(None, Path(folder), from_disk=True, **demo.SETTINGS)
+        process = psutil.Process()
+        for epoch in range(1, 31):
+            job()
+            if epoch in (3, 30):
+                counts = f"{process.num_threads()} threads, {process.num_fds()} open files"
+                print(f"The demo's LSTM after epoch {epoch}: {process.memory_info().rss / 1e9:.3f} GB, {counts}")
+        began = time.perf_counter()
+        for _ in range(10):
+            job.run._save()
+        seconds = (time.perf_counter() - began) / 10
+        job.run.passes.close()
+        print(f"A checkpoint takes {seconds * 1000:.0f} ms: {seconds / 300:.3%} of the default interval.")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("size", "forms", "epochs"):
+        {"size": size, "forms": forms, "epochs": epochs}[name]()
