@@ -101,9 +101,7 @@ def main(kills: int) -> None:
             if result(output) != expected:
                 sys.exit(f"Run {runs} differs from the unbroken one.")
     print(*(f"{count:4} x {kind}" for kind, count in sorted(landed.items())), sep="\n")
-    print(
-        f"{landed.total()} kills in {runs} runs; each run ended with the unbroken run's weights and history, bit for bit."
-    )
+    print(f"{landed.total()} kills in {runs} runs. Each ended with the unbroken weights and history, bit for bit.")
     print(f"The slowest exit took {slowest:.1f} s.")
 
 
