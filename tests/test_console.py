@@ -1,9 +1,11 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 import threading
 
+from support import fit, table
 from tapetrain import console
 
 WORK = """
@@ -25,6 +27,17 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left():
     os.close(ours)
     for expected in ("\x1b[", "Epoch [red]1/2", "25%, loss 0.5", "examples/s", " left"):
         assert expected in shown
+
+
+def test_a_terminal_gets_short_epoch_lines_and_the_result(monkeypatch, capsys):
+    monkeypatch.setattr(console, "on_terminal", lambda: True)
+    final = fit(None, table(), validation_split=0.25)["final"]
+    shown, figures = (
+        capsys.readouterr().out,
+        f"val_loss {final['val_loss']:#.4g}  val_roc_auc {final['val_roc_auc']:#.4g}",
+    )
+    assert re.search(rf"Epoch 1/1  loss \S+  {figures}  [\d,]+ examples/s", shown)
+    assert re.search(rf"result +loss \S+  {figures}\n", shown)
 
 
 def test_a_log_gets_plain_lines_while_work_lasts(monkeypatch, capsys):

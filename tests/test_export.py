@@ -13,7 +13,7 @@ from keras import layers
 from keras.src.backend.tensorflow import rnn
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from support import command, fit, metrics_of, save, serve, started, table
+from support import ROOT, command, fit, metrics_of, save, serve, started, table
 from tapetrain import InputError, JobError
 from tapetrain.engine import devices
 from tapetrain.models.network import operations
@@ -99,6 +99,15 @@ def test_a_failed_export_leaves_the_earlier_model_whole():
         Exporter(assembly, Path("out/model")).export()
     assert sorted(os.listdir("out/model")) == ["000000001", "model.keras"]
     np.testing.assert_array_equal(serve(X=table()["X"])["y"], before)
+
+
+def test_a_model_that_release_0_1_0_exported_still_predicts():
+    """Never make these files again: users hold such models."""
+    stored = ROOT / "tests/stored/model-v1"
+    assert command("predict", stored / "000000001", stored / "data.npz", "--output", "p.npz") == 0
+    expected = np.load(stored / "data.npz")["probabilities"]
+    np.testing.assert_allclose(np.load("p.npz")["y"], expected, atol=1e-5)
+    assert np.load("p.npz")["y_label"].tolist() == ["abc"[column] for column in expected.argmax(axis=1)]
 
 
 def test_a_gpu_that_tensorflow_cannot_use_fails_the_job(monkeypatch, tmp_path):

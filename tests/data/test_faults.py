@@ -49,6 +49,10 @@ FAULTS = {
     "(5,), but 'X' in d/b.npz has (4,)": lambda: (save("d/a.npz", X=X, y=Y), save("d/b.npz", X=X[:, 1:], y=Y)),
     "one rank": lambda: (save("d/a.npz", X=X, y=Y), save("d/b.npz", X=X[..., None], y=Y)),
     "has no array 'y'": lambda: (save("d/0.npz", X=X, y=Y), save("d/a.npz", X=X)),
+    "has the weights 'weights'": lambda: (save("d/0.npz", X=X, y=Y), save("d/a.npz", X=X, y=Y, weights=Y)),
+    "one kind of value": lambda: (save("d/0.npz", X=X, y=Y.astype("S")), save("d/a.npz", X=X, y=Y.astype("U"))),
+    "(the numbered members 'x1', 'x2') has 2": lambda: save("d/a.npz", x1=X, x2=X, y=Y),
+    "save rows of zeros and ones": lambda: save("d/a.npz", X=X[:2], y=objects([[0], [1, 2]])),
     "no examples": lambda: save("d/a.npz", X=X[:0], y=Y[:0]),
     "single class": lambda: save("d/a.npz", X=X, y=Y * 0),
     "its header says (40, 1000000000000)": lambda: with_member(X.tobytes(), (40, 10**12), "<f4"),
@@ -140,6 +144,10 @@ def test_inspect_shows_what_a_job_would_do(from_disk, capsys):
     for expected in ("(40, 5) float32", "deflated, Fortran order", "inputs 'features'", "binary", "50.0%", "2.9 kB"):
         assert expected in shown
     assert "\x1b" not in shown
+
+
+def test_inspect_checks_class_weight_as_a_job_does():
+    assert command("inspect", save("d.npz", X=X, y=Y), "--class-weight", '{"fraud": 20}') == 2
 
 
 def test_an_id_column_is_never_taken_for_the_labels(capsys):

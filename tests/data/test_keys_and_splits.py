@@ -76,6 +76,40 @@ def test_each_split_gets_its_own_part(layout, validation, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("train", "other", "split"),
+    [
+        ("trainset.npz", "testset.npz", "test"),
+        ("TrainData.npz", "valdata.npz", "validation"),
+        ("data.npz", "holdout.npz", "validation"),
+        ("train/blood_test.npz", "dev/0.npz", "validation"),
+    ],
+)
+def test_other_names_for_splits(train, other, split):
+    save(f"d/{train}", X=X, y=Y)
+    save(f"d/{other}", X=X[:9], y=Y[:9])
+    assert sizes(prepared("d")) == {"train": 40, split: 9}
+
+
+def test_npy_files_that_are_a_data_set_count_beside_npz_files():
+    save("d/val.npz", X=X[:9], y=Y[:9])
+    for key, values in {"X_train": X, "y_train": Y}.items():
+        np.save(f"d/{key}.npy", values)
+    assert sizes(prepared("d")) == {"train": 40, "validation": 9}
+
+
+def test_shards_may_hold_labels_flat_or_as_a_column_and_mixed_scales_get_a_warning(either_way, capsys):
+    save("d/0.npz", X=X, y=Y)
+    save("d/1.npz", X=X.astype(int), y=Y[:, None])
+    assert prepared("d").train.labels["y"].take(np.arange(80)).tolist() == [*Y, *Y]
+    assert "Are they scaled alike?" in capsys.readouterr().err
+
+
+def test_shards_saved_as_numbered_members_get_a_warning(capsys):
+    prepared(save("d.npz", X_0=X, X_1=X, y_0=Y, y_1=Y))
+    assert "is read as one example" in capsys.readouterr().err
+
+
 def test_named_keys_serve_every_split():
     save("d.npz", a_train=X, b_train=Y, a_val=X[:9], b_val=Y[:9])
     assert sizes(prepared("d.npz", input_keys="a_train", label_keys="b_train")) == {"train": 40, "validation": 9}

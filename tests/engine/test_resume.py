@@ -87,6 +87,26 @@ def test_a_signal_drops_the_open_step_and_the_resume_is_exact(call, steps, one_t
     assert_same_run(resumed, unbroken)
 
 
+def test_a_model_that_samples_in_validation_too_resumes_exactly(monkeypatch):
+    def build():
+        noisy = keras.layers.Lambda(lambda x: x + keras.random.normal(keras.ops.shape(x)), (5,))
+        return keras.Sequential([keras.Input((5,)), noisy, keras.layers.Dense(1)])
+
+    job = {"validation_split": 0.25, "epochs": 2}
+    unbroken = trained(build, table(), **job)
+    signal_at_call(monkeypatch, 2)
+    with pytest.raises(signals.Stopped), signals.handled(), signals.deferred():
+        trained(build, table(), checkpoints="c", **job)
+    assert_same_run(trained(build, table(), checkpoints="c", **job), unbroken)
+
+
+def test_a_job_can_write_its_failure_while_it_holds_the_output():
+    output = Output.under(Path("out"))
+    with output.claimed():
+        output.write_failure("A host is gone.")
+    assert output.failure.read_text() == "A host is gone.\n"
+
+
 def test_ctrl_c_exports_the_model_so_far_and_marks_the_run_stopped(one_turn_per_call, monkeypatch):
     signal_at_call(monkeypatch, 4, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

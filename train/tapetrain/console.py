@@ -18,6 +18,10 @@ def printable(text: str) -> str:
     return _CONTROL_CODES.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def on_terminal() -> bool:
+    return sys.stdout.isatty()
+
+
 def say(text: str) -> None:
     print(printable(text), flush=True)
 
@@ -87,7 +91,7 @@ class Progress:
 def progress(label: str, total: int = 0, unit: str = "bytes", done: int = 0) -> Iterator[Progress]:
     """Show work while it lasts. With no `total`, show only that it is still going on."""
     work, finished = Progress(label, total, unit, done), threading.Event()
-    show = _show_bar if sys.stdout.isatty() else _show_lines
+    show = _show_bar if on_terminal() else _show_lines
     thread = threading.Thread(target=show, args=(work, finished), daemon=True)
     thread.start()
     try:

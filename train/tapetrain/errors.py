@@ -16,6 +16,8 @@ class InputError(JobError):
 def first_line(error: BaseException) -> str:
     """Name a library's error in one line; Keras and TensorFlow put pages around the cause."""
     text = str(getattr(error, "message", None) or error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+    if text.startswith("Graph execution error"):  # The cause comes after the stack, just before the node's name.
+        text = text.partition("[[")[0].strip().rpartition("\n\n")[2]
     lines = [line.strip() for line in text.splitlines()]
     causes = [line for line in lines if line and not line.startswith("Exception encountered when")]
     return f"{type(error).__name__}: {causes[0][:600]}" if causes else type(error).__name__

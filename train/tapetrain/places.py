@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 from tapetrain.errors import InputError
 
 ASIDE_PREFIX = "earlier-"
+_claimed: set["Output"] = set()  # By this process, whose own lock would keep it from writing its failure.
 
 
 class OutputBusy(InputError):
@@ -63,7 +64,11 @@ class Output:
                 raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another output.") from None
         with self._locked():
             self.failure.unlink(missing_ok=True)
-            yield
+            _claimed.add(self)
+            try:
+                yield
+            finally:
+                _claimed.discard(self)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -103,7 +108,7 @@ class Output:
         with suppress(OSError, OutputBusy):
             self.failure.parent.mkdir(parents=True, exist_ok=True)
             self.checkpoints.mkdir(parents=True, exist_ok=True)
-            with self._locked():
+            with nullcontext() if self in _claimed else self._locked():
                 self.failure.write_text(text + "\n", errors="backslashreplace")
 
 

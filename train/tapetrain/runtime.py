@@ -20,7 +20,7 @@ __all__ = ["keras", "quietly", "tf"]
 _SHOW_NOISE = os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
 _NOISE = re.compile(
     r"^I\d{4} |^\S+ \S+ I |absl::InitializeLog|To enable the following instructions|failed call to cuInit"
-    r"|=== Source Location Trace|^external/\S+$|^\s*$"
+    r"|oneDNN supports DT_BOOL|=== Source Location Trace|^external/\S+$|^\s*$"
     r"|Unable to register cu\w+ factory|computation placer already registered"
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -74,6 +74,8 @@ _keep_freed_memory()
 with signals.deferred(), quietly(), _out_of_the_collectors_sight():
     import keras
     import tensorflow as tf
+
+    tf.config.list_physical_devices()  # Looks for CUDA, noisily, and fixes none of the devices' options.
 signals.check()
 
 if keras.backend.backend() != "tensorflow":

@@ -198,7 +198,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         settings = Settings(**values, params=params)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        raise InputError(f"{name} cannot be {str(values[name])[:200]!r}. Its values: {TABLE[name].title}.") from None
+        raise InputError(
+            f"{name} cannot be {str(values[name])[:200]!r}. Its values, the default first: {TABLE[name].title}."
+        ) from None
     _check_together(settings)
     return settings
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tapetrain import console
 from tapetrain.data.members import Member, list_members
-from tapetrain.data.names import INPUT_NAMES, natural_order, split_of_key, split_of_path
+from tapetrain.data.names import INPUT_NAMES, LABEL_NAMES, natural_order, split_of_key, split_of_path
 from tapetrain.errors import InputError
 
 _NUMBERED = re.compile(r"(.*[^0-9_\-/])[_\-/]?([0-9]{1,9})")
@@ -60,11 +60,11 @@ def find_archives(channel: Path) -> list[Archive]:
         hint = " `tapetrain launch` takes S3 URIs." if str(channel).startswith("s3:") else ""
         raise InputError(f"There is no file or folder {channel}.{hint}")
     files = sorted(_walk(channel, set()), key=lambda path: [natural_order(part) for part in path.parts])
-    groups: dict[Path, list[Path]] = {path: [path] for path in files if path.suffix.lower() == ".npz"}
-    if not groups:
-        for path in files:
-            if path.suffix.lower() == ".npy":
-                groups.setdefault(path.parent, []).append(path)
+    groups: dict[Path, list[Path]] = {}
+    for path in (path for path in files if path.suffix.lower() in (".npz", ".npy")):
+        groups.setdefault(path if path.suffix.lower() == ".npz" else path.parent, []).append(path)
+    if any(path.suffix.lower() == ".npz" for path in files):
+        groups = {path: members for path, members in groups.items() if members == [path] or _is_data_set(members)}
     if not groups:
         held = console.some(path.name for path in files) or "nothing"
         raise InputError(f"{channel} holds no .npz or .npy file; it holds {held}.")
@@ -74,6 +74,12 @@ def find_archives(channel: Path) -> list[Archive]:
             archives.append(_archive(path, members, path.relative_to(channel).parts))
             progress.advance(1)
     return archives
+
+
+def _is_data_set(npy_files: list[Path]) -> bool:
+    """Beside .npz files, .npy files are strays unless they are named like inputs and labels."""
+    names = {split_of_key(path.stem)[1].lower() for path in npy_files}
+    return bool(names.intersection(INPUT_NAMES) and names.intersection(LABEL_NAMES))
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

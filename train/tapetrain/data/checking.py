@@ -41,7 +41,7 @@ class Findings(BaseModel):
 
     fingerprint: str
     inputs: dict[str, InputStatistics] = {}
-    ranges: dict[str, tuple[int, int]] = {}  # The least and the greatest value of each integer input.
+    ranges: dict[str, tuple[int, int]] = {}  # The least and the greatest value of inputs that may be tokens.
     labels: dict[str, LabelStatistics] = {}
 
 
@@ -84,7 +84,7 @@ class _Pass:
             for chunk in self._ours(self._sample(column) if self.quick else self._read(column), examples.holdout):
                 if measure_inputs:
                     moments.add(chunk)
-                if column.dtype.kind in "iu" and chunk.size:
+                if chunk.size and (column.dtype.kind in "iu" or len(column.shape) <= 1):
                     ends = (int(chunk.min()), int(chunk.max()), *findings.ranges.get(name, ()))
                     findings.ranges[name] = min(ends), max(ends)
             if measure_inputs:

@@ -41,9 +41,9 @@ class Piece:
         """Give all rows in order. What comes from the archive is verified on the way."""
         if self.source is None or (isinstance(self.source, Extent) and self.source.file is self.member.file):
             if self.first_row is None:
-                yield read_array(self.member)[None]
+                yield read_array(self.member).reshape(1, *self.shape)
             else:
-                yield from read_rows(self.member, scratch_dir)
+                yield from (rows.reshape(-1, *self.shape) for rows in read_rows(self.member, scratch_dir))
         else:
             step = max(CHUNK_BYTES // self.row_bytes, 1)
             for start in range(0, self.rows, step):
@@ -51,7 +51,7 @@ class Piece:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if isinstance(self.source, np.ndarray):
-            return self.source.take(rows, axis=0)
+            return self.source.take(rows, axis=0).reshape(-1, *self.shape)
         assert self.source is not None, "a column is staged before it is read at random"
         out = np.empty((len(rows), *self.shape), self.dtype)
         self.source.read(rows, out)
@@ -62,8 +62,12 @@ class Column:
     def __init__(self, key: str, pieces: list[Piece]) -> None:
         self.key, self.pieces = key, pieces
         first = pieces[0]
+        if {piece.shape for piece in pieces} == {(), (1,)}:  # Labels saved flat here, and as a column there.
+            for piece in pieces:
+                piece.shape = ()
         for piece in pieces:
-            if len(piece.shape) != len(first.shape) or (piece.dtype.kind in "SU") != (first.dtype.kind in "SU"):
+            kinds = {piece.dtype.kind, first.dtype.kind}
+            if len(piece.shape) != len(first.shape) or (len(kinds) > 1 and kinds & {"S", "U"}):
                 raise InputError(
                     f"Examples disagree: {first.member} has {first.shape} of {first.dtype}, but {piece.member} "
                     f"has {piece.shape} of {piece.dtype}. Save them with one rank and one kind of value."

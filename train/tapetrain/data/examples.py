@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tapetrain.console import some
+from tapetrain.console import some, warn
 from tapetrain.data.columns import Column, Piece, pieces_of
 from tapetrain.data.keys import find_array
 from tapetrain.data.names import serving_name
@@ -87,12 +87,14 @@ def open_examples(source: Source) -> Examples:
             array = find_array(archive, key)
             found = pieces_of(array)
             pieces[key] += found
-            lengths[array.key] = sum(piece.rows for piece in found)
+            numbered = f" (the numbered members {some((it.key for it in array.members), 3)})" if array.numbers else ""
+            lengths[f"{array.key!r}{numbered}"] = sum(piece.rows for piece in found)
             digest.update(" ".join(member.content_id() for member in array.members).encode() + b";")
         if len(set(lengths.values())) > 1:
-            listed = ", ".join(f"{key!r} has {count:,}" for key, count in lengths.items())
+            listed = ", ".join(f"{key} has {count:,}" for key, count in lengths.items())
             raise InputError(
-                f"In {archive.path}, the arrays differ in length: {listed}. Each needs one row per example."
+                f"In {archive.path}, the arrays differ in length: {listed}. Each needs one row per example; "
+                "input_keys, label_keys and weight_key choose others, and weight_key=[] none."
             )
     if not pieces[keys.inputs[0]]:
         raise InputError(f"There are no examples in {some(str(a.path) for a in source.archives)}. Save at least one.")
@@ -107,11 +109,18 @@ def _checked(examples: Examples) -> Examples:
     for column in examples.inputs.values():
         if column.dtype.kind in "SU":
             raise InputError(f"{column.pieces[0].member} holds text, which only labels may. Encode it as numbers.")
+        by_kind = {piece.dtype.kind == "f": piece for piece in column.pieces if piece.rows > 1}
+        if len(by_kind) > 1:
+            warn(f"{by_kind[True].member} holds floats, but {by_kind[False].member} integers. Are they scaled alike?")
         if column.ragged and len(column.shape) == 1 and column.dtype.kind == "f" and _by_shard(column):
-            raise _other_shape(column, next(p for p in column.pieces if p.shape != column.pieces[0].shape))
+            raise _other_shape(column, _first_of_another_shape(column, column))
     for column in examples.labels.values():
         if column.ragged and not any(other.ragged for other in examples.inputs.values()):
-            raise _other_shape(column, next(p for p in column.pieces if p.shape != column.pieces[0].shape))
+            first, other = column.pieces[0], _first_of_another_shape(column, column)
+            raise InputError(
+                f"Labels differ in shape, though inputs do not: {first.shape} in {first.member}, and {other.shape} in "
+                f"{other.member}. For several labels an example, save rows of zeros and ones."
+            )
     weights = examples.weights
     if weights and (weights.shape not in ((), (1,)) or weights.dtype.kind in "SU"):
         raise InputError(
@@ -124,6 +133,10 @@ def _checked(examples: Examples) -> Examples:
 def _by_shard(column: Column) -> bool:
     """Tables of different widths are a mistake far more often than they are signals of different lengths."""
     return all(piece.first_row == 0 and not piece.member.dtype.hasobject for piece in column.pieces)
+
+
+def _first_of_another_shape(column: Column, reference: Column) -> Piece:
+    return next(piece for piece in column.pieces if piece.shape != reference.pieces[0].shape)
 
 
 def _other_shape(column: Column, piece: Piece) -> InputError:
@@ -171,7 +184,7 @@ def describe_inputs(splits: dict[str, Examples]) -> dict[str, Input]:
             # A size that is fixed in training is part of the model; only lengths may still vary elsewhere.
             pairs = list(zip(first.shape, column.shape, strict=False))
             if any(ours not in (None, theirs) for ours, theirs in (pairs[-1:] if first.ragged else pairs)):
-                raise _other_shape(first, next(p for p in column.pieces if p.shape != first.pieces[0].shape))
+                raise _other_shape(first, _first_of_another_shape(column, first))
         shape = tuple(
             sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(c.shape for c in columns), strict=False)
         )

@@ -27,6 +27,7 @@ def inspect(path: Path, settings: Settings) -> dict[str, Any]:
             result["splits"][split] = {
                 "examples": len(examples),
                 "input_keys": [column.key for column in examples.inputs.values()],
+                "input_shapes": [list(column.shape) for column in examples.inputs.values()],
                 "label_keys": [column.key for column in examples.labels.values()],
                 "weight_key": examples.weights.key if examples.weights else None,
                 "fingerprint": examples.fingerprint,
@@ -36,6 +37,8 @@ def inspect(path: Path, settings: Settings) -> dict[str, Any]:
         data.check()
         heads, warnings = infer_heads(data.splits, data.findings, settings)
         result["heads"] = {name: _head(head) for name, head in heads.items()}
+        for name, weights in settings.per_head("class_weight", heads).items():
+            heads[name].class_weights(None if weights == "balanced" else weights)
         for warning in warnings:
             console.warn(warning)
     except InputError as error:
@@ -93,4 +96,7 @@ def _member_line(member: dict[str, Any]) -> str:
 def _split_line(found: dict[str, Any]) -> str:
     weights = f", weights {found['weight_key']!r}" if found["weight_key"] else ""
     labels = console.some(found["label_keys"]) or "none"
-    return f"{found['examples']:,} examples; inputs {console.some(found['input_keys'])}, labels {labels}{weights}"
+    inputs = ", ".join(
+        f"{key!r} {tuple(it)}" for key, it in zip(found["input_keys"], found["input_shapes"], strict=True)
+    )
+    return f"{found['examples']:,} examples; inputs {inputs}, labels {labels}{weights}"

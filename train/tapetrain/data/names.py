@@ -10,7 +10,7 @@ SPLITS = ("train", "validation", "test")
 
 _SPLIT_OF = {
     **dict.fromkeys(("training", "train"), "train"),
-    **dict.fromkeys(("validation", "valid", "val"), "validation"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "holdout"), "validation"),
     **dict.fromkeys(("testing", "test"), "test"),
 }
 _SPLIT = f"(?P<split>{'|'.join(_SPLIT_OF)})"
@@ -30,10 +30,10 @@ def split_of_key(key: str) -> tuple[str | None, str]:
 
 
 def split_of_path(parts: tuple[str, ...]) -> str | None:
-    """Find the split in `mnist_val.npz` or `val/0.npz`. The innermost name that has just one decides."""
-    for part in reversed(parts):
+    """Find the split in `val/0.npz`, `mnist_val.npz` or `testset.npz`. A folder named just so goes first."""
+    for part in (*(folder for folder in reversed(parts[:-1]) if folder.lower() in _SPLIT_OF), *reversed(parts)):
         words = re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", part)
-        splits = {_SPLIT_OF[word.lower()] for word in words if word.lower() in _SPLIT_OF}
+        splits = {_SPLIT_OF.get(re.sub("(data)?(set)?$", "", word.lower())) for word in words} - {None}
         if len(splits) == 1:
             return splits.pop()
     return None

@@ -8,6 +8,7 @@ import numpy as np
 
 BLOCK_BYTES = 2**20
 WINDOW_BLOCKS = 128
+_MOST_BLOCK_ROWS = 8192  # For tiny rows, a window's indices would outweigh its data.
 _ROUNDS = 6
 
 
@@ -50,7 +51,7 @@ class Order:
 
     @property
     def block(self) -> int:
-        return max(BLOCK_BYTES // self.example_bytes, 1)
+        return min(max(BLOCK_BYTES // self.example_bytes, 1), _MOST_BLOCK_ROWS)
 
     @property
     def window(self) -> int:

@@ -98,7 +98,7 @@ def read_objects(member: Member) -> np.ndarray | list[np.ndarray]:
         reason = str(refusal)
     except Exception:
         reason = "it holds something other than numbers, text and arrays of them, or it is damaged"
-    raise InputError(f"{member} cannot be read: {reason}. Save it as plain arrays.")
+    raise InputError(f"{member} cannot be read: {reason}. Save it as plain arrays, text as type U.")
 
 
 class _Plain:

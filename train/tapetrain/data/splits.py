@@ -6,7 +6,7 @@ from pathlib import Path
 from tapetrain.console import some
 from tapetrain.data.archives import Archive, find_archives, parts_by_split
 from tapetrain.data.keys import Keys, MissingKey, choose_keys, find_key
-from tapetrain.data.names import split_of_key
+from tapetrain.data.names import WEIGHT_NAMES, split_of_key
 from tapetrain.errors import InputError
 from tapetrain.places import Channels
 from tapetrain.settings import Settings
@@ -41,6 +41,7 @@ def find_sources(channels: Channels, settings: Settings) -> Sources:
     train = archives["train"]
     keys = choose_keys(train[0], settings)
     _refuse_held_out_keys(train[0], settings)
+    _check_shards(train, keys, settings, warnings)
     sources = {"train": Source(train, keys)}
     for split in ("validation", "test"):
         beside = found[given["train"]].get(split)
@@ -62,8 +63,8 @@ def part_for(split: str, channel: Path, parts: Parts, warnings: list[str]) -> li
     for name in _STAND_INS[split]:
         if name in parts:
             if name == split and None in parts:
-                unnamed = some(archive.path.name for archive in parts[None])
-                warnings.append(f"For {split} data, {channel} has a part named so; {unnamed} is passed over.")
+                unnamed = f"{some(parts[None][0].arrays, 4)} in {some(it.path.name for it in parts[None])}"
+                warnings.append(f"{channel} has a part named for {split}, so the keys {unnamed} are passed over.")
             elif name not in (split, None) and len(parts) > 1:
                 warnings.append(f"{channel} has no {split} part, so its {name} part stands in.")
             return parts[name]
@@ -75,6 +76,20 @@ def part_for(split: str, channel: Path, parts: Parts, warnings: list[str]) -> li
         )
     warnings.append(f"{archives[0].path} is named like {name} data, but is all there is to train on.")
     return archives
+
+
+def _check_shards(train: list[Archive], keys: Keys, settings: Settings, warnings: list[str]) -> None:
+    for archive in train if keys.weights is None and settings.weight_key is None else ():
+        if found := [key for key in archive.arrays if key.lower() in WEIGHT_NAMES and key not in keys.all]:
+            raise InputError(
+                f"Archives disagree: {archive.path} has the weights {found[0]!r}, but {train[0].path} has none. "
+                "Save them alike, or set weight_key=[]."
+            )
+    if keys.labels and all(train[0].arrays[key].numbers for key in keys.all):
+        warnings.append(
+            f"Each numbered member of {train[0].path} is read as one example. If they are shards, save each as an "
+            ".npz file of its own."
+        )
 
 
 def _refuse_held_out_keys(archive: Archive, settings: Settings) -> None:

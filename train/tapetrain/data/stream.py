@@ -62,7 +62,7 @@ class Stream:
 
         element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._structure))  # Nested costs half as much again.
         dataset = tf.data.Dataset.from_generator(generate, output_signature=element)
-        dataset = dataset.prefetch(_BLOCKS_AHEAD).with_options(_plain_options())
+        dataset = _prefetched(dataset).with_options(_plain_options())
         self._dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu, 1)) if gpu else dataset
 
     def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Block, ...], bool]]:
@@ -91,6 +91,11 @@ def _endless(blocks: Blocks, first_epoch: int, first_step: int) -> Iterator[tupl
     for epoch in count(first_epoch):
         for (share, replicas_meet), last in with_last(blocks.of_epoch(epoch, first_step * (epoch == first_epoch))):
             yield np.array([replicas_meet, last]), *tf.nest.flatten(share)
+
+
+def _prefetched(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Buffer as `prefetch` does, which would log "SEVERE STARVATION" whenever an element waits ten seconds."""
+    return dataset.map(lambda *parts: parts, num_parallel_calls=_BLOCKS_AHEAD, deterministic=True)
 
 
 def _plain_options() -> tf.data.Options:
@@ -136,6 +141,6 @@ def keras_dataset(channels: Channels, settings: Settings) -> tf.data.Dataset:
         plain = [next(iter(side.values())) if len(side) == 1 else side for side in sides]
         return (*plain, arrays["weights"]) if heads and (weighted or examples.weights) else tuple(plain)
 
-    reads = tf.data.Dataset.from_generator(generate, output_signature=signature(feed, (None,))).prefetch(2)
-    batches = reads.map(as_tuple).rebatch(batch_size)
+    reads = tf.data.Dataset.from_generator(generate, output_signature=signature(feed, (None,)))
+    batches = _prefetched(reads.map(as_tuple)).rebatch(batch_size)
     return batches.apply(tf.data.experimental.assert_cardinality(-(-len(examples) // batch_size)))

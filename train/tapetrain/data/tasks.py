@@ -89,12 +89,12 @@ class _Labels:
     def _task_of_model(self, hint: Hint) -> Task | None:
         per_column = not self.surely_positions and len(hint.shape) == len(self.shape)
         says = hint.loss_family or {"sigmoid": "binary", "softmax": "multiclass"}.get(hint.activation or "")
-        if says == "binary":
+        if says == "binary" and hint.activation != "softmax":
             if per_column:
                 return "multilabel" if self.zero_one else "regression"
             return "binary" if self.train.whole or self.named else "regression"
-        if says in ("multiclass", "regression"):
-            return "multiclass" if says == "multiclass" else "regression"
+        if says:
+            return "regression" if says == "regression" else "multiclass"
         if not self.train.whole or self.named:
             return None
         if per_column:
@@ -179,7 +179,7 @@ class _Labels:
             if unseen and task == "binary":
                 raise InputError(
                     f"The class {some(unseen)} of {self.name!r} appears only in the {split} data; "
-                    f"{self.where} has {some(self.counts)}. Label both alike."
+                    f"{self.where} has {some(self.counts)}. Label both alike, or leave the {split} part out."
                 )
             self._name_unseen(split, unseen)
             values.update(unseen)

@@ -44,6 +44,7 @@ def find_devices(hosts: Hosts, model_is_built: bool) -> Devices:
                 )
             several = len(local) > 1 and not model_is_built
             strategy = _mirrored(tuple(local)) if several else tf.distribute.get_strategy()
+        tf.transpose([[True]])  # oneDNN logs an error the first time it meets a mask, and works all the same.
     each = strategy.num_replicas_in_sync // hosts.count
     description = f"{each} x {kind}" + (f" on each of {hosts.count} hosts" if hosts.count > 1 else "")
     return Devices(strategy, range(hosts.index * each, (hosts.index + 1) * each), bool(gpus), description)

@@ -23,10 +23,13 @@ class ForwardState:
         self._replicated = tf.distribute.get_strategy().num_replicas_in_sync > 1
         self._fraction = tf.Variable(0.0, trainable=False)  # Of the batch, on this replica.
 
-    def begin(self, turn: Turn) -> None:
+    def seed(self, turn: Turn) -> None:
         """Make the seeds a pure function of the turn, so that nothing random needs saving."""
         for state, key in zip(self._seeds, self._keys, strict=True):
             state.assign(tf.stack([key + turn.step, turn.draw * _CALLS_PER_TURN]))
+
+    def begin(self, turn: Turn) -> None:
+        self.seed(turn)
         if self._replicated:
             self._fraction.assign_add(tf.cast(turn.size / turn.batch_size, tf.float32))
 

@@ -47,9 +47,12 @@ def of_model(assembly: Assembly, optimizer: dict[str, Any], file: Path | None) -
             identity["the model's file"] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
     for name, loss in assembly.objective.losses.items():
         identity[f"the head {name}"] = [loss.head.task, loss.name, loss.weight, *loss.head.classes]
-    configs = {"the optimizer": optimizer} | {
-        f"layer {index} ({type(layer).__name__})": _config(layer) for index, layer in enumerate(layers)
-    }
+    losses = {f"the loss of {name}": _config(loss.keras_loss) for name, loss in assembly.objective.losses.items()}
+    configs = (
+        {"the optimizer": optimizer}
+        | losses
+        | {f"layer {index} ({type(layer).__name__})": _config(layer) for index, layer in enumerate(layers)}
+    )
     for owner, config in configs.items():
         for key, value in config.items():
             if key not in _NOT_DESCRIPTIVE and isinstance(value, str | int | float | None):
@@ -57,13 +60,13 @@ def of_model(assembly: Assembly, optimizer: dict[str, Any], file: Path | None) -
     return identity
 
 
-def _config(layer: Any) -> dict[str, Any]:
+def _config(owner: Any) -> dict[str, Any]:
     try:
-        config = layer.get_config()
-    except (NotImplementedError, TypeError, ValueError):
+        config = owner.get_config()
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
         return {}
-    penalties = {key: str(value["config"]) for key, value in config.items() if value and key.endswith("_regularizer")}
-    return config | penalties
+    penalties = {key: it for key, it in config.items() if key.endswith("_regularizer") and isinstance(it, dict)}
+    return config | {key: str(it.get("config")) for key, it in penalties.items()}
 
 
 def check(saved: Identity, current: Identity, folder: Path) -> None:

@@ -32,15 +32,17 @@ class Metrics:
                 given = tuple(metric for metric in given if metric not in known - set(scores.AVAILABLE[head.task]))
             logits = given is None and head.task != "regression" and not network.hints[name].activation
             items = (compiled or scores.DEFAULTS[head.task]) if given is None else given
-            self._chosen[name] = [_metric(item, head, logits) for item in items if item != "loss"]
-        self.higher_is_better = {"loss": False}
+            self._chosen[name] = []
+            for item in (item for item in items if item != "loss"):
+                self._chosen[name].append(_metric(item, head, logits, given is None, self._chosen[name]))
+        self.higher_is_better: dict[str, bool | None] = {"loss": False}  # None where that is not known.
         for name, chosen in self._chosen.items():
-            self.higher_is_better[self._prefix(name) + "loss"] = False
+            self.higher_is_better[self.prefix(name) + "loss"] = False
             for metric in chosen:
                 if isinstance(metric, str):
-                    self.higher_is_better[self._prefix(name) + metric] = scores.HIGHER_IS_BETTER[metric]
+                    self.higher_is_better[self.prefix(name) + metric] = scores.HIGHER_IS_BETTER[metric]
                 else:
-                    self.higher_is_better[self._prefix(name) + metric.name] = metric.higher_is_better
+                    self.higher_is_better[self.prefix(name) + metric.name] = metric.higher_is_better
 
     def empty(self) -> Tally:
         tally = {"loss": np.zeros(2 + len(self.heads))}  # Examples, then sums: of the loss, and of each head's.
@@ -68,15 +70,15 @@ class Metrics:
         for (name, head), head_loss in zip(self.heads.items(), head_losses, strict=True):
             sums = sums_of(tally, name)
             built_in = scores.values(sums, head)
-            found.setdefault(self._prefix(name) + "loss", head_loss)
+            found.setdefault(self.prefix(name) + "loss", head_loss)
             for metric in self._chosen[name]:
                 if isinstance(metric, str):
-                    found[self._prefix(name) + metric] = built_in[metric]
+                    found[self.prefix(name) + metric] = built_in[metric]
                 else:
-                    found[self._prefix(name) + metric.name] = metric.value(sums)
+                    found[self.prefix(name) + metric.name] = metric.value(sums)
         return {prefix + name: value for name, value in found.items()}
 
-    def _prefix(self, head: str) -> str:
+    def prefix(self, head: str) -> str:
         return f"{head}_" if len(self.heads) > 1 else ""
 
     def _from_keras(self, head: str) -> list[KerasMetric]:
@@ -87,10 +89,12 @@ def sums_of(tally: Tally, head: str) -> scores.Sums:
     return {key.partition("/")[2]: value for key, value in tally.items() if key.startswith(f"{head}/")}
 
 
-def _metric(given: Any, head: Head, wants_logits: bool) -> str | KerasMetric:
+def _metric(
+    given: Any, head: Head, wants_logits: bool, compiled: bool, earlier: list[str | KerasMetric]
+) -> str | KerasMetric:
     name = "accuracy" if given == "acc" else given
-    if not isinstance(name, str) or name not in scores.HIGHER_IS_BETTER:
-        return KerasMetric(given, head, wants_logits)
+    if not isinstance(name, str) or name not in (scores.AVAILABLE[head.task] if compiled else scores.HIGHER_IS_BETTER):
+        return KerasMetric(name, head, wants_logits, taken=[getattr(metric, "name", metric) for metric in earlier])
     if name not in scores.AVAILABLE[head.task]:
         raise InputError(
             f"metrics names {name!r}, but {head.name!r} is {head.task}, which has {some(scores.AVAILABLE[head.task])} "

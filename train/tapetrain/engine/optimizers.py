@@ -5,10 +5,12 @@ from typing import Any
 
 from tapetrain import console
 from tapetrain.errors import InputError
+from tapetrain.models.patching import patched
 from tapetrain.runtime import keras, tf
 from tapetrain.settings import Settings
 
 _CLASSES = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "rmsprop": "RMSprop"}
+_KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -16,7 +18,8 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         self.base, self.settings, self.decay_steps = base, settings, decay_steps
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        rate = tf.cast(self.base(step) if callable(self.base) else self.base, tf.float32)
+        base = self.base(step) if isinstance(self.base, _KerasSchedule) else self.base
+        rate = tf.cast(base() if callable(base) else base, tf.float32)
         step, warmup = tf.cast(step, tf.float32), self.settings.warmup_steps
         if warmup:
             rate *= tf.minimum(step / warmup, 1.0)
@@ -26,7 +29,10 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return rate / (1 + self.settings.decay * step) if self.settings.decay else rate
 
     def get_config(self) -> dict[str, Any]:
-        return {"learning_rate": str(self.base.get_config()) if hasattr(self.base, "get_config") else self.base}
+        if not callable(self.base):
+            return {"learning_rate": self.base}
+        # A user's schedule need not have a config, so it is known by some of its values.
+        return {"learning_rate": ", ".join(f"{float(self(tf.constant(10**power))):.4g}" for power in range(6))}
 
 
 def make_optimizer(model: keras.Model, settings: Settings, decay_steps: int) -> keras.Optimizer:
@@ -57,7 +63,8 @@ def make_optimizer(model: keras.Model, settings: Settings, decay_steps: int) -> 
 
 
 def _config_of(compiled: keras.Optimizer) -> dict[str, Any]:
-    config = compiled.get_config()
+    with patched(compiled, "_learning_rate", 0.0):  # A schedule need not have a config.
+        config = compiled.get_config()
     if config.get("use_ema"):
         raise InputError("The model's optimizer has use_ema, which a job does not apply. Compile without it.")
     if config.get("gradient_accumulation_steps"):

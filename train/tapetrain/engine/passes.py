@@ -22,7 +22,7 @@ from tapetrain.engine.graph_loop import GraphLoop, Outcome, TurnFunction
 from tapetrain.engine.metrics import Metrics, Tally
 from tapetrain.engine.state import RunState
 from tapetrain.engine.update import Update
-from tapetrain.errors import first_line
+from tapetrain.errors import InputError, first_line
 from tapetrain.models.assembly import Assembly
 from tapetrain.models.loading import blaming
 from tapetrain.models.objective import MicroBatch, Share
@@ -65,7 +65,7 @@ class Rig:
             mine = {"memory": 1}
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             if not xla:
-                raise
+                raise InputError(f"The model or its loss failed on a batch: {first_line(error)}") from error
             mine = {"xla": first_line(error)}
         troubles = {key: value for vote in self.cluster.gather(mine) for key, value in vote.items()}
         if "signal" in troubles:
@@ -146,13 +146,19 @@ class Training:
 class Evaluation:
     """The whole split is one batch, so that its loss is the training objective over all its examples."""
 
-    def __init__(self, rig: Rig, label: str, examples: Examples, micro_batch_size: int, xla: bool) -> None:
-        self.rig, self.label, self.xla = rig, label, xla
+    def __init__(
+        self, rig: Rig, update: Update, label: str, examples: Examples, micro_batch_size: int, xla: bool
+    ) -> None:
+        self.rig, self._update, self.label, self.xla = rig, update, label, xla
         self.batching = Batching(len(examples), len(examples), micro_batch_size, rig.devices.replicas)
         turns = Turns(examples, Order(len(examples)), self.batching, pad=rig.assembly.feed.padding is not None)
-        objective = rig.assembly.objective
         self._rounds = count()  # The order is the same in each.
-        self.stream, self._loop = rig.prepare(turns, lambda micro: (objective.share(micro, False), True), xla)
+        self.stream, self._loop = rig.prepare(turns, self._turn, xla)
+
+    def _turn(self, micro: MicroBatch) -> tuple[Share, bool]:
+        # A model that samples outside training too, as a VAE does, draws the same numbers in every round.
+        self._update.forward_state.seed(micro.turn._replace(step=tf.constant(-1, tf.int64)))
+        return self._update.objective.share(micro, training=False), True
 
     def run(self) -> Tally:
         rig, tally = self.rig, self.rig.metrics.empty()

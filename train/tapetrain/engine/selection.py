@@ -17,7 +17,7 @@ class Selection:
     patience: int | None
 
     @classmethod
-    def of(cls, settings: Settings, directions: dict[str, bool], validates: bool) -> "Selection":
+    def of(cls, settings: Settings, directions: dict[str, bool | None], validates: bool) -> "Selection":
         known = directions | ({f"val_{name}": higher for name, higher in directions.items()} if validates else {})
         monitor = settings.monitor or ("val_loss" if validates else "loss")
         if monitor not in known:
@@ -26,8 +26,13 @@ class Selection:
             if monitor.startswith("val_") and not validates:
                 advice = "Add validation data, or set validation_split."
             raise InputError(f"monitor is {monitor!r}, which this job does not measure. {advice}")
+        if (higher_is_better := known[monitor]) is None:
+            raise InputError(
+                f"monitor is {monitor!r}, and its name does not say which way is better. "
+                "Put score in the metric's name if higher is, or error if lower is."
+            )
         keep = settings.keep or ("best" if validates else "last")
-        return cls(monitor, known[monitor], keep == "best", settings.patience)
+        return cls(monitor, higher_is_better, keep == "best", settings.patience)
 
     def last_is_best(self, progress: Progress) -> bool:
         value = progress.history[-1][self.monitor]

@@ -15,6 +15,7 @@ from tapetrain.errors import InputError, JobError
 from tapetrain.runtime import keras
 
 _TURNS_THAT_REPAY_COMPILING = 100
+_CURE = "batch_norm=exact uses the whole batch's statistics."
 _CONVOLUTIONS = ("Conv", "SeparableConv", "DepthwiseConv")
 
 
@@ -27,13 +28,7 @@ class Passes:
         self._xla_failed = False
         self._evaluations: dict[str, Evaluation] = {}
         self.training = self._training()
-        unreached = [variable.path for index, variable in enumerate(update.variables) if index not in update.reached]
-        if not update.reached:
-            raise InputError("The loss depends on none of the model's trainable variables: every gradient is None.")
-        if unreached:
-            console.warn(
-                f"The loss does not depend on {console.some(unreached)}: with no gradient, they stay as they are."
-            )
+        _check_what_was_traced(update)
 
     def evaluate(self, split: str) -> Tally:
         examples = self.data.splits[split]
@@ -41,7 +36,9 @@ class Passes:
         while True:
             if split not in self._evaluations:
                 xla = self.data.settings.xla == "true" and not self._xla_failed
-                self._evaluations[split] = Evaluation(self.rig, split.title(), examples, micro_batch_size, xla)
+                self._evaluations[split] = Evaluation(
+                    self.rig, self.update, split.title(), examples, micro_batch_size, xla
+                )
             try:
                 return self._evaluations[split].run()
             except (OutOfMemory, NotCompilable) as trouble:
@@ -93,8 +90,8 @@ class Passes:
         if setting != "auto" or self._xla_failed:
             return setting == "true" and not self._xla_failed
         layers = self.rig.assembly.network.layers
-        # Recurrent layers have faster kernels than XLA's: cuDNN on a GPU, the fused LSTM on a CPU.
-        own_kernels = any(isinstance(layer, keras.layers.RNN) for layer in layers)
+        # Recurrent layers have faster kernels than XLA's, and XLA would clamp a token past an Embedding's end.
+        own_kernels = any(isinstance(layer, keras.layers.RNN | keras.layers.Embedding) for layer in layers)
         if not self.rig.devices.on_gpu:
             own_kernels |= any(type(layer).__name__.startswith(_CONVOLUTIONS) for layer in layers)
         one_shape = not self.data.train.ragged and batching.even and batching.replicas == 1 and turns.sweeps == 1
@@ -116,4 +113,13 @@ class Passes:
         return replace(batching, micro_batch_size=math.ceil(size / 2))
 
 
-_CURE = "batch_norm=exact uses the whole batch's statistics."
+def _check_what_was_traced(update: Update) -> None:
+    if not update.reached:
+        raise InputError("The loss depends on none of the model's trainable variables: every gradient is None.")
+    if unreached := [it.path for index, it in enumerate(update.variables) if index not in update.reached]:
+        console.warn(f"The loss does not depend on {console.some(unreached)}: with no gradient, they stay as they are.")
+    for loss in (loss for loss in update.objective.losses.values() if loss.is_reduced):
+        console.warn(
+            f"The loss {loss.name} gives one number for a micro-batch. Unless that is a plain mean, and nothing is "
+            "weighted or masked, the step depends on how the batch is split. Return one loss per example."
+        )

@@ -46,6 +46,9 @@ def assemble(data: Data, given: Given) -> Assembly:
         network = Network(model, data.inputs, data.train.labels, Feed(data.inputs, {}).sample(data.train)["inputs"])
     for name in sorted(spec.params.unread):
         console.warn(f"The model never read the setting {MODEL_PREFIX}{name}.")
+    for method in ("train_step", "test_step", "compute_loss"):
+        if getattr(type(model), method) is not getattr(keras.Model, method):
+            console.warn(f"The model overrides {method}, which a job does not call. Use add_loss, loss or objective.")
     heads, warnings = infer_heads(data.splits, data.findings, settings, None if built_in else network.hints)
     for warning in warnings:
         console.warn(warning)

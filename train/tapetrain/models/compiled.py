@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tapetrain.console import some
+from tapetrain.errors import InputError
 from tapetrain.runtime import keras
 
 _FAMILIES = {
@@ -41,12 +43,17 @@ def name_of(item: Any) -> str:
 
 
 def compiled_for(model: keras.Model, output: str, outputs: list[str]) -> Compiled:
+    """`outputs` are in Keras's order, which for a dict is that of its sorted keys."""
     # The public get_compile_config serialises, which loses a user's own functions.
     config = getattr(getattr(model, "_compile_config", None), "config", {})
 
     def of_output(key: str) -> Any:
         value = config.get(key)
         if isinstance(value, dict):
+            if unknown := [name for name in value if name not in outputs]:
+                raise InputError(
+                    f"The model is compiled with {key} for {some(unknown)}, but its outputs are {some(outputs)}."
+                )
             return value.get(output)
         if (
             isinstance(value, list | tuple)

@@ -29,7 +29,8 @@ class HeadLoss:
         except (ValueError, TypeError):
             raise InputError(f"loss cannot be {chosen!r}. Use a Keras name, such as huber or mae.") from None
         self._unreduced = loss.call if isinstance(loss, keras.losses.Loss) else loss
-        self.name = name_of(loss)
+        self.name, self.keras_loss = name_of(loss), loss
+        self.is_reduced = False  # Whether it gives one number for all examples; known once it is traced.
         if "sparse" in self.name and not head.indexed:
             raise InputError(f"The loss {self.name} needs one class per label, but {head.name!r} is {head.describe()}.")
         if "categorical" in self.name and head.units == 1:
@@ -43,17 +44,18 @@ class HeadLoss:
     def __call__(self, output: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         head = self.head
         by_column = head.task == "multilabel" and self.class_weights is not None
-        labels = tf.one_hot(target, head.units) if self._one_hot else target
+        labels = tf.one_hot(target, head.units) if self._one_hot else tf.cast(target, tf.float32)
         prediction = self._as_float32(output, self._on_probabilities, extra_axis=by_column)
         losses = tf.cast(self._unreduced(labels[..., None] if by_column else labels, prediction), tf.float32)
         # Down to one loss per label, so that weights can never broadcast against the wrong axis.
         rank = 1 + len(head.positions) + by_column
         losses = tf.reduce_mean(losses, list(range(rank, losses.shape.rank)))
+        if losses.shape.rank == 0:
+            self.is_reduced = True
+            losses = tf.fill(tf.shape(target)[:rank], losses)
         if self.class_weights is not None:
             losses *= self._class_weight_of(target)
         mask = self.mask(output)
-        if losses.shape.rank == 0:  # A loss that took the mean itself.
-            return tf.fill(tf.shape(target)[:1], losses)
         losses = tf.reduce_mean(losses, -1) if by_column else losses
         positions = list(range(1, losses.shape.rank))
         if mask is None:

@@ -1,6 +1,5 @@
 """A Keras model seen as a mapping of named inputs to named outputs, whatever structure it was written with."""
 
-from collections import deque
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -12,11 +11,10 @@ from tapetrain.data.examples import Input
 from tapetrain.data.names import serving_name, split_of_key
 from tapetrain.data.tasks import Hint
 from tapetrain.errors import InputError
+from tapetrain.models.activations import final_activation
 from tapetrain.models.compiled import compiled_for
 from tapetrain.models.loading import blaming
 from tapetrain.runtime import keras, tf
-
-_LINEAR_OPS = ("MatMul", "BatchMatMul", "BiasAdd", "Conv", "Einsum")
 
 
 class Network:
@@ -36,8 +34,11 @@ class Network:
         # By head; with no labels, by the name that each output is served under.
         self.output_of = _pair("output", names, list(labels)) if labels else {serving_name(n): n for n in names}
         self.sample_shapes = {head: tuple(by_name[name].shape) for head, name in self.output_of.items()}
-        self.compiled = {head: compiled_for(model, name, names) for head, name in self.output_of.items()}
-        self.hints = {head: self._hint(head, name) for head, name in self.output_of.items()}
+        self.compiled = {head: compiled_for(model, name, self._keras_order) for head, name in self.output_of.items()}
+        self.hints = {
+            head: self._hint(head, self.infer.structured_outputs[name], by_name[name].numpy())
+            for head, name in self.output_of.items()
+        }
 
     def __call__(self, inputs: dict[str, tf.Tensor], training: bool) -> dict[str, tf.Tensor]:
         outputs = self._outputs(inputs, training)
@@ -68,6 +69,7 @@ class Network:
         if not all(map(tf.is_tensor, named.values())):
             raise InputError("The model's outputs are nested. Return one tensor, a list or a flat dict of them.")
         self._output_names = list(named)
+        self._keras_order = sorted(named) if isinstance(outputs, dict) else list(named)
         return named
 
     def _bind_inputs(self, sample: dict[str, np.ndarray]) -> None:
@@ -103,9 +105,8 @@ class Network:
         self._pack = lambda inputs: [inputs[name] for name in names] if len(names) > 1 else inputs[names[0]]
         self.model(self._pack(tensors))
 
-    def _hint(self, head: str, name: str) -> Hint:
-        compiled, output = self.compiled[head], self.infer.structured_outputs[name]
-        activation = _final_activation(output)
+    def _hint(self, head: str, output: tf.Tensor, values: np.ndarray) -> Hint:
+        compiled, activation = self.compiled[head], final_activation(output, values)
         if compiled.expects_probabilities and not activation:
             activation = "sigmoid" if compiled.loss_family == "binary" else "softmax"
         return Hint(self.sample_shapes[head][1:], activation, compiled.loss_family)
@@ -114,22 +115,6 @@ class Network:
 def operations(graph: tf.compat.v1.GraphDef) -> set[str]:
     bodies = (graph.node, *(function.node_def for function in graph.library.function))
     return {node.op for nodes in bodies for node in nodes}
-
-
-def _final_activation(output: tf.Tensor) -> str | None:
-    """Walk back from an output: does a sigmoid or a softmax come before any linear map?"""
-    queue, seen = deque([output.op]), set()
-    while queue:
-        operation = queue.popleft()
-        if operation.type in ("Sigmoid", "Softmax"):
-            return operation.type.lower()
-        if operation.type.startswith(_LINEAR_OPS):
-            return None
-        for tensor in operation.inputs:
-            if tensor.dtype.is_floating and tensor.op not in seen:
-                seen.add(tensor.op)
-                queue.append(tensor.op)
-    return None
 
 
 def _pair(side: str, names: list[str], keys: list[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from tapetrain.engine.run import Run
 from tapetrain.places import Output
 
 _HIGH_WAIT = 0.2
+_SCORES = {"binary": "roc_auc", "multilabel": "roc_auc", "multiclass": "accuracy", "regression": "rmse"}
 
 
 def plan(run: Run) -> dict[str, str]:
@@ -59,17 +60,32 @@ def start(run: Run) -> None:
 
 class EpochLog:
     def __init__(self, run: Run) -> None:
-        self._data = run.data
+        self._run, self._data = run, run.data
         self._advised = all(column.in_memory for column in run.data.train.columns)
 
     def __call__(self, record: dict[str, Any], speed: float, waiting: float) -> None:
         values = {name: value for name, value in record.items() if name not in ("examples", "seconds")}
         timing = {"examples_per_second": round(speed), "data_wait": round(waiting, 3), "seconds": record["seconds"]}
-        console.say(pairs(values | timing))
+        if console.on_terminal():
+            epochs = str(self._data.settings.epochs)
+            pace = f"{speed:,.0f} examples/s, {waiting:.0%} waiting"
+            console.say(f"Epoch {record['epoch']:>{len(epochs)}}/{epochs}  {_headline(self._run, record)}  {pace}")
+        else:
+            console.say(pairs(values | timing))
         if waiting > _HIGH_WAIT and record["seconds"] > 1 and not self._advised:
             self._advised = True
             cure = "shuffle=blocks makes few, large reads" if self._data.shuffle == "rows" else "A local SSD is faster"
             console.warn(f"{waiting:.0%} of that epoch was spent waiting for data. {cure}.")
+
+
+def _headline(run: Run, values: Mapping[str, float | None]) -> str:
+    """The few figures that fit a terminal's line: the losses, and one score per head on the most telling split."""
+    split = next((it for it in ("test_", "val_") if f"{it}loss" in values), "")
+    scores = [
+        f"{split}{run.metrics.prefix(name)}{_SCORES[head.task]}" for name, head in run.assembly.feed.heads.items()
+    ]
+    names = dict.fromkeys(["loss", f"{split}loss", run.selection.monitor, *scores])
+    return "  ".join(f"{name} {values[name]:#.4g}" for name in names if values.get(name) is not None)
 
 
 def pairs(values: Mapping[str, float | None]) -> str:
@@ -83,10 +99,11 @@ def end(run: Run, metrics: dict[str, Any], model: Path, output: Output) -> None:
         console.say(
             f"Stopped early: {run.selection.monitor} has not improved since epoch {run.state.progress.best_epoch}."
         )
-    if metrics["final"]:
+    if metrics["final"] and not console.on_terminal():
         console.say(pairs({f"final_{name}": value for name, value in metrics["final"].items()}))
     weights = f"epoch {metrics['final']['epoch']}" if "epoch" in metrics["final"] else f"step {metrics['steps']:,}"
-    rows = {
+    rows = {"result": _headline(run, metrics["final"])} if metrics["final"] else {}
+    rows |= {
         "model": f"{model} (the weights of {weights})",
         "metrics": str(output.data / "metrics.json"),
         "report": str(output.data / "report.html"),

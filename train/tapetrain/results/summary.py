@@ -26,7 +26,7 @@ class Summary:
     metrics: dict[str, Any]  # The contents of metrics.json.
     plan: dict[str, str]  # As printed before training.
     monitor: str
-    higher_is_better: dict[str, bool]  # By metric, without val_ or test_.
+    higher_is_better: dict[str, bool | None]  # By metric, without val_ or test_.
     heads: dict[str, Head]
     inputs: dict[str, Input]
     request: dict[str, np.ndarray]  # One real example per input.

@@ -1,0 +1,52 @@
+"""Tell whether an output holds probabilities or logits, so that the export applies an activation exactly once."""
+
+import numpy as np
+
+from tapetrain.runtime import tf
+
+# Probabilities stay probabilities through these: of their first input, and of all their float inputs.
+_REARRANGING = {
+    *("Identity", "Cast", "EnsureShape", "Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Slice"),
+    *("GatherV2", "Mean", "Max", "Min", "AvgPool", "MaxPool", "ResizeBilinear", "ResizeNearestNeighbor", "Pad"),
+}
+_COMBINING = {"Pack", "ConcatV2", "Mul", "Maximum", "Minimum"}
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+
+
+def final_activation(output: tf.Tensor, values: np.ndarray) -> str | None:
+    """Give sigmoid, softmax or None, from the traced output and its values for a few examples."""
+    columns = values.astype(np.float64) if values.ndim > 1 and values.shape[-1] > 1 else None
+    if columns is not None and columns.min() >= 0 and np.allclose(columns.sum(axis=-1), 1, atol=1e-4):
+        return _traced(output) or "softmax"
+    return _traced(output)
+
+
+def _traced(tensor: tf.Tensor) -> str | None:
+    operation = tensor.op
+    if operation.type in ("Sigmoid", "Softmax"):
+        return operation.type.lower()
+    if operation.type in _REARRANGING:
+        return _traced(operation.inputs[0])
+    if operation.type == "SelectV2":  # A mask.
+        return _traced(operation.inputs[1])
+    if operation.type in _COMBINING:
+        return _shared([part for part in operation.inputs if part.dtype.is_floating])
+    if operation.type == "RealDiv" and tf.get_static_value(operation.inputs[1]) == len(
+        terms := _terms(operation.inputs[0])
+    ):
+        return _shared(terms)  # An average.
+    if operation.type in _CALLS:
+        from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+
+        function = operation.graph._get_function(operation.get_attr("f").name)
+        return _traced(function_def_to_graph(function.cached_definition).outputs[tensor.value_index])
+    return None
+
+
+def _shared(tensors: list[tf.Tensor]) -> str | None:
+    found = set(map(_traced, tensors))
+    return found.pop() if len(found) == 1 else None
+
+
+def _terms(tensor: tf.Tensor) -> list[tf.Tensor]:
+    return [term for part in tensor.op.inputs for term in _terms(part)] if tensor.op.type == "AddV2" else [tensor]
