@@ -19,5 +19,11 @@ for number, label in enumerate(labels):
 np.savez(folder / "data.npz", y=labels, **images)
 
 result = tapetrain.fit(
-    "cnn", train=folder / "data.npz", output=folder, batch_size="full", epochs=10, model_filters=[16]
+    "cnn",
+    train=folder / "data.npz",
+    output=folder,
+    batch_size="full",
+    epochs=10,
+    learning_rate=0.01,
+    model_filters=[16],
 )

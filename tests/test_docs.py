@@ -76,7 +76,8 @@ def test_every_message_on_the_errors_page_is_in_the_source():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    prose = re.sub(r"```.*?```", "", PAGES[page].read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = PAGES[page].parent / path if path else PAGES[page]
         assert target.exists(), path
         if anchor:

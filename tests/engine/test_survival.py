@@ -133,9 +133,9 @@ def test_an_error_in_the_readers_thread_ends_the_epoch_with_that_error(monkeypat
 
 def test_a_file_that_vanishes_in_mid_run_is_named(monkeypatch):
     monkeypatch.setattr(staging, "MEMORY_BYTES", 0)
-    run = started(None, table(), epochs=2)
+    run = started(None, table(), epochs=20)
     with pytest.raises(JobError, match=r"Cannot read train\.npz any more"):
-        run.train(lambda *_: os.unlink("train.npz"))
+        run.train(lambda *_: Path("train.npz").unlink(missing_ok=True))
 
 
 def test_a_full_disk_is_a_clear_failure(monkeypatch, capsys):

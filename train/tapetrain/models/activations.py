@@ -30,7 +30,7 @@ def _traced(tensor: tf.Tensor) -> str | None:
     if operation.type == "SelectV2":  # A mask.
         return _traced(operation.inputs[1])
     if operation.type in _COMBINING:
-        return _shared([part for part in operation.inputs if part.dtype.is_floating])
+        return _shared(list(operation.inputs))
     if operation.type == "RealDiv" and tf.get_static_value(operation.inputs[1]) == len(
         terms := _terms(operation.inputs[0])
     ):
@@ -44,8 +44,15 @@ def _traced(tensor: tf.Tensor) -> str | None:
 
 
 def _shared(tensors: list[tf.Tensor]) -> str | None:
-    found = set(map(_traced, tensors))
+    found = {_traced(tensor) for tensor in tensors if not _is_given(tensor)}
     return found.pop() if len(found) == 1 else None
+
+
+def _is_given(tensor: tf.Tensor) -> bool:
+    """An input of the model or a mask: as a factor, it leaves probabilities what they are."""
+    while tensor.dtype.is_floating and tensor.op.type in _REARRANGING:
+        tensor = tensor.op.inputs[0]
+    return not tensor.dtype.is_floating or tensor.op.type == "Placeholder"
 
 
 def _terms(tensor: tf.Tensor) -> list[tf.Tensor]:

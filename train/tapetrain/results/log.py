@@ -21,7 +21,8 @@ def plan(run: Run) -> dict[str, str]:
         rows[f"input {name}"] = f"{described.shape} {described.dtype}{_origin(name, data.train.inputs[name].key)}"
     for name, head in run.assembly.feed.heads.items():
         output = f"; output {network.output_of[name]!r}" if len(network.output_of) > 1 else ""
-        loss = run.assembly.objective.losses[name].name
+        logits = " on logits" if head.task != "regression" and not network.hints[name].activation else ""
+        loss = run.assembly.objective.losses[name].name + logits
         rows[f"head {name}"] = f"{head.describe()}; {loss}{output}{_origin(name, data.train.labels[name].key)}"
     if data.train.weights:
         rows["weights"] = f"one per example, from the key {data.train.weights.key!r}"
