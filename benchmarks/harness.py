@@ -19,16 +19,21 @@ from tapetrain.settings import parse_settings
 Work = Callable[[], object]
 
 
-def compare(title: str, amount: int, unit: str, contenders: dict[str, Work], rounds: int) -> None:
+def compare(
+    title: str, amount: int, unit: str, contenders: dict[str, Work], rounds: int, untimed: Work = object
+) -> None:
     """Run each contender once to warm it, then in turns, since a shared machine's speed drifts."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for work in contenders.values():
         work()
     for _ in range(rounds):
         for name, work in contenders.items():
+            untimed()
             began = time.perf_counter()
             work()
             rates[name].append(amount / (time.perf_counter() - began))
+    for job in (work for work in contenders.values() if isinstance(work, Job)):
+        job.run.passes.close()
     medians = {name: statistics.median(values) for name, values in rates.items()}
     ours = [name for name in contenders if name.startswith("tapetrain")]
     print(f"\n{title}\n  {unit + ' per second':<44}{'median':>10}{'least':>10}{'most':>10}  tapetrain's ratio")
@@ -53,7 +58,7 @@ def open_data(path: Path, from_disk: bool = False, **settings: Any) -> Data:
 class Job:
     """A real run on its default path. Each call trains one more epoch, its closing checkpoint included."""
 
-    def __init__(self, model: Any, path: Path, from_disk: bool = False, **settings: Any) -> None:
+    def __init__(self, model: Any, path: Path, /, from_disk: bool = False, **settings: Any) -> None:
         from tapetrain.engine.run import Run
 
         self.data = open_data(path, from_disk, **settings)

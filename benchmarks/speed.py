@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -107,33 +108,31 @@ def cold(folder: Path) -> None:
     def stream(shuffle: str) -> None:
         data = streams[shuffle]
         turns = Turns(data.train, data.order, Batching(len(data.train), 64, 64))
-        evict(path)
         read = 0
-        for (block,), _ in Stream(Blocks(turns, Feed(data.inputs, {}))).of_epoch(next(epochs)):
-            if (read := read + tf.size(block["weights"])) >= rows:
-                break
+        with closing(Stream(Blocks(turns, Feed(data.inputs, {})))) as blocks:
+            for (block,), _ in blocks.of_epoch(next(epochs)):
+                if (read := read + block["weights"].shape.num_elements()) >= rows:
+                    break
 
     def memmap() -> None:
-        evict(path)
         mapped = np.memmap(path, member.dtype, "r", member.start + member.header_size, member.shape)
         for batch in RANDOM.permutation(len(mapped))[:rows].reshape(-1, 64):
             mapped[batch]
 
     contenders = {f"tapetrain, shuffle={it}": lambda it=it: stream(it) for it in streams} | {"np.memmap": memmap}
-    compare("The stream alone: 6.4 kB rows from a cold 4 GB archive", rows, "rows", contenders, 3)
+    compare("The stream alone: 6.4 kB rows from a cold 4 GB archive", rows, "rows", contenders, 3, lambda: evict(path))
 
     def read_through() -> None:
-        evict(path)
         with path.open("rb", buffering=0) as file:
             buffer = bytearray(2**22)
             while file.readinto(buffer):
                 pass
 
     contenders = {
-        "tapetrain, check=full": lambda: (evict(path), open_data(path)),
+        "tapetrain, check=full": lambda: open_data(path),
         "a plain sequential read": read_through,
     }
-    compare("The checking pass on that archive", path.stat().st_size // 10**6, "MB", contenders, 3)
+    compare("The checking pass on that archive", path.stat().st_size // 10**6, "MB", contenders, 3, lambda: evict(path))
 
     run = Job(peers.lstm, path, check="quick").run
     evict(path)
@@ -172,7 +171,7 @@ import keras, numpy as np
 from keras import layers
 {model}
 train, val, model = np.load("train.npz"), np.load("val.npz"), lstm()
-model.compile("adam", "binary_crossentropy", metrics=["accuracy", "precision", "recall", "auc"])
+model.compile("adam", "binary_crossentropy", metrics=["accuracy", "precision", "recall", "AUC"])
 stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: os._exit(0))
 model.fit(train["X"], train["y"], 64, validation_data=(val["X"], val["y"]), callbacks=[stop], verbose=0)
 """,
