@@ -172,7 +172,7 @@ from keras import layers
 {model}
 train, val, model = np.load("train.npz"), np.load("val.npz"), lstm()
 model.compile("adam", "binary_crossentropy", metrics=["accuracy", "precision", "recall", "AUC"])
-stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: os._exit(0))
+stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: os._exit(0))
 model.fit(train["X"], train["y"], 64, validation_data=(val["X"], val["y"]), callbacks=[stop], verbose=0)
 """,
 }
