@@ -146,6 +146,15 @@ def test_inspect_shows_what_a_job_would_do(from_disk, capsys):
     assert "\x1b" not in shown
 
 
+def test_inspect_shows_many_numbered_members_as_one_and_few_each_alone(capsys):
+    examples = {f"X_{index}": np.ones((2 + index % 3, 4), np.float32) for index in range(30)}
+    save("d.npz", **examples, y=np.arange(30) % 2, extra1=np.ones(5), extra2=np.ones(6))
+    assert command("inspect", "d.npz") == 0
+    shown = capsys.readouterr().out
+    assert "30 numbered members of (None, 4) float32" in shown and "X_0" not in shown
+    assert "(30,) int64" in shown and "(5,) float64" in shown and "(6,) float64" in shown
+
+
 def test_inspect_checks_class_weight_as_a_job_does():
     assert command("inspect", save("d.npz", X=X, y=Y), "--class-weight", '{"fraud": 20}') == 2
 

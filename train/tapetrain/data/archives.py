@@ -42,14 +42,18 @@ class Archive:
     split: str | None = None
     split_by_key: bool = False
 
-    def listing(self) -> str:
-        long_groups = (array for array in self.arrays.values() if len(array.members) > 3)
+    def contents(self, most_apart: int) -> list[Array]:
+        """Every member once: numbered ones stand together where there are more than `most_apart`."""
+        long_groups = (array for array in self.arrays.values() if len(array.members) > most_apart)
         grouped = {member.key for array in long_groups for member in array.members}
-        shown = [
-            str(array)
+        return [
+            array
             for array in self.arrays.values()
-            if array.key not in grouped and (not array.numbers or len(array.members) > 3)
+            if array.key not in grouped and (not array.numbers or len(array.members) > most_apart)
         ]
+
+    def listing(self) -> str:
+        shown = [str(array) for array in self.contents(most_apart=3)]
         return ", ".join(shown[:30]) + (", ..." if len(shown) > 30 else "") or "no arrays"
 
 

@@ -1,11 +1,12 @@
 """`tapetrain inspect`: take a job's own path through the data, and report instead of training."""
 
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from tapetrain import console
 from tapetrain.data import staging
-from tapetrain.data.archives import Archive, find_archives
+from tapetrain.data.archives import Archive, Array, find_archives
 from tapetrain.data.heads import Head
 from tapetrain.data.prepared import Data
 from tapetrain.data.tasks import infer_heads
@@ -47,19 +48,22 @@ def inspect(path: Path, settings: Settings) -> dict[str, Any]:
 
 
 def _archive(archive: Archive) -> dict[str, Any]:
-    members = [
-        {
-            "key": member.key,
-            "shape": list(member.shape),
-            "dtype": str(member.dtype),
-            "compression": "deflated" if member.deflated else "stored",
-            "order": "Fortran" if member.fortran else "C",
-            "bytes": member.size,
-            "fault": member.fault,
-        }
-        for member in (array.members[0] for array in archive.arrays.values() if not array.numbers)
-    ]
-    return {"path": str(archive.path), "members": members}
+    return {"path": str(archive.path), "members": [_array(array) for array in archive.contents(_MOST_SHOWN)]}
+
+
+def _array(array: Array) -> dict[str, Any]:
+    members = array.members
+    sizes = zip_longest(*{member.shape for member in members})
+    return {
+        "key": array.key,
+        "numbered": len(members) if array.numbers else 0,
+        "shape": [axis[0] if len(set(axis)) == 1 else None for axis in sizes],
+        "dtype": ", ".join(map(str, dict.fromkeys(member.dtype for member in members))),
+        "compression": "deflated" if any(member.deflated for member in members) else "stored",
+        "order": "Fortran" if any(member.fortran for member in members) else "C",
+        "bytes": sum(member.size for member in members),
+        "fault": next((member.fault for member in members if member.fault), None),
+    }
 
 
 def _head(head: Head) -> dict[str, Any]:
@@ -90,7 +94,8 @@ def _rest(items: list[Any], noun: str) -> dict[str, str]:
 
 def _member_line(member: dict[str, Any]) -> str:
     facts = f"{tuple(member['shape'])} {member['dtype']}, {console.size(member['bytes'])}, {member['compression']}"
-    return member["fault"] or facts + (", Fortran order" if member["order"] == "Fortran" else "")
+    group = f"{member['numbered']:,} numbered members of " if member["numbered"] else ""
+    return member["fault"] or group + facts + (", Fortran order" if member["order"] == "Fortran" else "")
 
 
 def _split_line(found: dict[str, Any]) -> str:
