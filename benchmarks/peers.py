@@ -112,13 +112,14 @@ def eager_by_example(model: keras.Model, images: list[np.ndarray], y: np.ndarray
     return step
 
 
-def unrolled(model: keras.Model, x: np.ndarray, y: np.ndarray, updates: int) -> Work:
+def repeating(model: keras.Model, x: np.ndarray, y: np.ndarray, updates: int, xla: bool) -> Work:
+    """Unrolled over Python's range, or one loop that XLA compiles: the least work that the updates can take."""
     optimizer, loss = keras.optimizers.Adam(), keras.losses.BinaryCrossentropy()
     optimizer.build(model.trainable_variables)
 
-    @tf.function
+    @tf.function(jit_compile=xla)
     def repeat(inputs: tf.Tensor, labels: tf.Tensor) -> None:
-        for _ in range(updates):
+        for _ in tf.range(updates) if xla else range(updates):
             with tf.GradientTape() as tape:
                 value = loss(labels, model(inputs, training=True))
             optimizer.apply(tape.gradient(value, model.trainable_variables), model.trainable_variables)

@@ -83,7 +83,10 @@ def mixed_sizes(folder: Path) -> None:
 def repeated(folder: Path) -> None:
     path, x, y = binary(folder, 64 * 40, 32)
     job = Job(peers.mlp, path, updates_per_batch=100, metrics="accuracy")
-    contenders = {job.name: job, "tf.function, unrolled": peers.unrolled(peers.mlp(), x, y, 100)}
+    contenders = {job.name: job} | {
+        name: peers.repeating(peers.mlp(), x, y, 100, xla)
+        for name, xla in (("tf.function, unrolled", False), ("a bare XLA loop", True))
+    }
     compare("The MLP with 100 updates on each of 40 batches", 4000, "updates", contenders, ROUNDS)
 
 

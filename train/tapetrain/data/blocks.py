@@ -20,7 +20,7 @@ T = TypeVar("T")
 Block = dict[str, Any]
 _BLOCK_BYTES = 2**22
 _RESIDENT_BYTES = 2**28  # A batch that is used again stays in one block, on the device, up to this size.
-_MOST_TURNS = 256
+_MOST_TURNS = 1024
 
 
 @dataclass(frozen=True)
