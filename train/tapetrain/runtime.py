@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from tapetrain import signals
 from tapetrain.errors import InputError
 
-__all__ = ["keras", "quietly", "tf"]
+__all__ = ["keep_freed_memory", "keras", "quietly", "tf"]
 
 _SHOW_NOISE = os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
 _NOISE = re.compile(
@@ -46,7 +46,7 @@ def quietly() -> Iterator[None]:
             sys.stderr.writelines(line for line in captured if not _NOISE.search(line))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large tensors back to the kernel at once, and pays page faults to get them again next step."""
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
@@ -69,7 +69,7 @@ def _out_of_the_collectors_sight() -> Iterator[None]:
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-_keep_freed_memory()
+keep_freed_memory()
 # Signals wait: an exception in the middle of a native import can abort the process.
 with signals.deferred(), quietly(), _out_of_the_collectors_sight():
     import keras

@@ -1,7 +1,7 @@
 """The tf.data side: a generator of whole blocks, read ahead on another thread."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
@@ -16,7 +16,7 @@ from tapetrain.data.tasks import infer_heads
 from tapetrain.data.turns import Turn
 from tapetrain.errors import InputError
 from tapetrain.places import Channels
-from tapetrain.runtime import tf
+from tapetrain.runtime import keep_freed_memory, tf
 from tapetrain.settings import Settings
 
 _BLOCKS_AHEAD = 3
@@ -61,8 +61,7 @@ class Stream:
                 errors.append(error)
 
         element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._structure))  # Nested costs half as much again.
-        dataset = tf.data.Dataset.from_generator(generate, output_signature=element)
-        dataset = _prefetched(dataset).with_options(_plain_options())
+        dataset = _prefetched(_from_generator(generate, element)).with_options(_plain_options())
         self._dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu, 1)) if gpu else dataset
 
     def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Block, ...], bool]]:
@@ -91,6 +90,14 @@ def _endless(blocks: Blocks, first_epoch: int, first_step: int) -> Iterator[tupl
     for epoch in count(first_epoch):
         for (share, replicas_meet), last in with_last(blocks.of_epoch(epoch, first_step * (epoch == first_epoch))):
             yield np.array([replicas_meet, last]), *tf.nest.flatten(share)
+
+
+def _from_generator(generate: Callable[[], Iterator[Any]], element: Any) -> tf.data.Dataset:
+    def start() -> Iterator[Any]:
+        keep_freed_memory()  # TensorFlow has just undone it for the whole process, as it built the generator's kernel.
+        return generate()
+
+    return tf.data.Dataset.from_generator(start, output_signature=element)
 
 
 def _prefetched(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -141,6 +148,6 @@ def keras_dataset(channels: Channels, settings: Settings) -> tf.data.Dataset:
         plain = [next(iter(side.values())) if len(side) == 1 else side for side in sides]
         return (*plain, arrays["weights"]) if heads and (weighted or examples.weights) else tuple(plain)
 
-    reads = tf.data.Dataset.from_generator(generate, output_signature=signature(feed, (None,)))
+    reads = _from_generator(generate, signature(feed, (None,)))
     batches = _prefetched(reads.map(as_tuple)).rebatch(batch_size)
     return batches.apply(tf.data.experimental.assert_cardinality(-(-len(examples) // batch_size)))
