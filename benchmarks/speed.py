@@ -1,6 +1,7 @@
 """tapetrain beside its peers. Run all cases, or name some: python benchmarks/speed.py lstm mlp"""
 
 import inspect
+import math
 import os
 import platform
 import statistics
@@ -122,7 +123,19 @@ def cold(folder: Path) -> None:
         for batch in RANDOM.permutation(len(mapped))[:rows].reshape(-1, 64):
             mapped[batch]
 
-    contenders = {f"tapetrain, shuffle={it}": lambda it=it: stream(it) for it in streams} | {"np.memmap": memmap}
+    def bare() -> None:
+        """The same system calls and nothing else: what this kernel and disk allow."""
+        buffer = bytearray(member.dtype.itemsize * math.prod(member.shape[1:]))
+        offsets = member.start + member.header_size + RANDOM.permutation(member.shape[0])[:rows] * len(buffer)
+        with path.open("rb", buffering=0) as file:
+            for block in offsets.reshape(-1, 640).tolist():
+                for offset in block:
+                    os.posix_fadvise(file.fileno(), offset, len(buffer), os.POSIX_FADV_WILLNEED)
+                for offset in block:
+                    os.preadv(file.fileno(), [buffer], offset)
+
+    contenders = {f"tapetrain, shuffle={it}": lambda it=it: stream(it) for it in streams}
+    contenders |= {"np.memmap": memmap, "a bare loop of hints and reads": bare}
     compare("The stream alone: 6.4 kB rows from a cold 4 GB archive", rows, "rows", contenders, 3, lambda: evict(path))
 
     def read_through() -> None:

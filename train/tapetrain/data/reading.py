@@ -46,8 +46,7 @@ class Extent:
         with self.file.opened() as descriptor:
             if not _cached(descriptor, offsets[:: len(offsets) // 8 + 1]):
                 # Announced together, random reads overlap in the disk instead of waiting in turn.
-                for offset, length in zip(offsets, lengths, strict=True):
-                    _announce(descriptor, offset, length)
+                _announce(descriptor, offsets, lengths)
             if out.nbytes < len(offsets) * _SMALL_READ:  # A copy of so little is cheaper than a view to read into.
                 content = b"".join(map(os.pread, repeat(descriptor), lengths, offsets))
                 count = len(content)
@@ -78,10 +77,13 @@ def _cached(descriptor: int, offsets: list[int]) -> bool:
         return False
 
 
-def _announce(descriptor: int, offset: int, length: int) -> None:
-    if hasattr(os, "posix_fadvise"):
-        for start in range(offset, offset + length, _HINT_BYTES):
-            os.posix_fadvise(descriptor, start, min(_HINT_BYTES, offset + length - start), os.POSIX_FADV_WILLNEED)
+def _announce(descriptor: int, offsets: list[int], lengths: list[int]) -> None:
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for offset, length in zip(offsets, lengths, strict=True):
+        while length > 0:
+            os.posix_fadvise(descriptor, offset, min(length, _HINT_BYTES), os.POSIX_FADV_WILLNEED)
+            offset, length = offset + _HINT_BYTES, length - _HINT_BYTES
 
 
 def read_bytes(member: Member, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
@@ -106,7 +108,7 @@ class _Stored:
     def read(self, count: int) -> bytes:
         ahead = min(self.offset + _READ_AHEAD_BYTES, self.end)
         with suppress(OSError):
-            _announce(self.descriptor, self.announced, ahead - self.announced)
+            _announce(self.descriptor, [self.announced], [ahead - self.announced])
         self.announced = ahead
         chunk = os.pread(self.descriptor, count, self.offset)
         self.offset += count
