@@ -103,6 +103,19 @@ class Settings(BaseModel):
         None, "found by name, or a list", "The arrays that the model predicts, one per head; [] for none."
     )
     weight_key: str | None = _setting(None, "found by name, or a key", "The array of one weight per example.")
+    window: Count | None = _setting(
+        None, "off, or a whole number from 1", "Each example is this many consecutive rows of a series."
+    )
+    stride: Count = _setting(1, "1, or a whole number from 1", "The rows from one window's start to the next one's.")
+    horizon: Whole = _setting(
+        0, "0, or a whole number", "A window's label: its last row (0), the next row (1), or that many next rows."
+    )
+    augment: Annotated[str, BeforeValidator(_function)] | None = _setting(
+        None, "none, FILE.py:FUNCTION", "function(example, rng) changes each training example, in NumPy."
+    )
+    sharded: Annotated[Literal["false", "true"], BeforeValidator(_word)] = _setting(
+        "false", "false, true", "Whether each host has its own files. True under ShardedByS3Key."
+    )
     objective: str | None = _setting(
         None, "none, or an output's name", "With no labels: the output whose mean is minimised."
     )
@@ -286,6 +299,8 @@ def _check_together(settings: Settings) -> None:
         raise InputError("input_keys is empty. Name at least one array, or leave it out.")
     if settings.objective and settings.label_keys != ():
         raise InputError("objective is for training with no labels. Add label_keys=[], or leave it out.")
+    if not settings.window and (settings.stride != 1 or settings.horizon):
+        raise InputError("stride and horizon describe sliding windows. Add window, or leave them out.")
     if settings.momentum and settings.optimizer in ("adam", "adamw"):
         raise InputError(f"momentum does not apply to {settings.optimizer}. Use optimizer=sgd or rmsprop.")
     if settings.decay_steps and settings.lr_schedule != "cosine":

@@ -19,6 +19,7 @@ _NOT_COMPARED = {
     *("epochs", "patience", "micro_batch_size", "accumulation_steps", "checkpoint_seconds", "scratch_dir"),
     *("resume", "check", "xla", "model", "batch_size", "input_keys", "label_keys", "weight_key", "task"),
     *("positive_label", "optimizer", "learning_rate", "keep", "monitor", "decay_steps", "callbacks", "verbose"),
+    "augment",
 }
 _MAY_CHANGE_ON_CONTINUE = {
     *("batch_size", "lr_schedule", "warmup_steps", "decay", "decay_steps", "clip_norm", "weight_decay"),
