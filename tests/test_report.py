@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from support import fit, table
+from support import fit, metrics_of, serve, table
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
 from tapetrain.base.runtime import tf
@@ -18,8 +18,10 @@ from tapetrain.metrics import scores
 from tapetrain.report import charts
 from tapetrain.report import page as report
 from tapetrain.report.head_figures import figures_for
-from tapetrain.report.summary import Summary
+from tapetrain.report.summary import Summary, spelt_settings
+from tapetrain.report.thresholds import best_thresholds
 from tapetrain.report.verdicts import verdicts
+from tapetrain.serving.manifest import Manifest
 from tapetrain.settings import parse_settings
 
 BINARY = Head("y", "binary", 1, ("well", "ill"), (9, 1), 10)
@@ -68,6 +70,13 @@ def summary_of(*scored, losses=(0.9, 0.5, 0.4), val_losses=(0.9, 0.5, 0.5), expo
         record["val_loss"] = loss
     performance = {"examples_per_second": 9.0 if history else None, "data_wait": None, "peak_memory_bytes": 10**9}
     metrics = {"status": status, "steps": 7, "resumed_from_step": 0, "skipped_steps": 0, "performance": performance}
+    sums = {head.name: sums_for(head, *arrays) for head, *arrays in scored}
+    settings = changes.get("settings") or parse_settings({}).model_dump(mode="json")
+    metrics |= {
+        "thresholds": best_thresholds(sums) if val_losses else {},
+        "settings": spelt_settings(settings, {}),
+        "fingerprints": {"train": "0123abcd"},
+    }
     fields = {
         "metrics": metrics | {"history": history, "final": history[exported] if history else {}},
         "plan": {"model": "mlp"},
@@ -77,10 +86,9 @@ def summary_of(*scored, losses=(0.9, 0.5, 0.4), val_losses=(0.9, 0.5, 0.5), expo
         "inputs": {"X": Input((3,), "float32")},
         "request": {"X": np.ones((1, 3), np.float32)},
         "scored_on": "validation" if val_losses else "train",
-        "sums": {head.name: sums_for(head, *arrays) for head, *arrays in scored},
+        "sums": sums,
         "variables": [("dense/kernel", (3, 1), 0.25)],
-        "settings": parse_settings({}).model_dump(mode="json"),
-        "fingerprints": {"train": "0123abcd"},
+        "settings": settings,
         "versions": {"tapetrain": "0"},
     }
     return Summary(**fields | changes)
@@ -141,7 +149,42 @@ def test_the_suggested_threshold_has_the_best_f1(shift):
     threshold = float(re.search(r"Suggested threshold: (\S+)", text)[1])
     precision, recall, _ = reference.precision_recall_curve(actual, probabilities)
     best = np.max(2 * precision * recall / np.maximum(precision + recall, 1e-9))
-    assert reference.f1_score(actual, probabilities >= np.float64(threshold)) == pytest.approx(best, abs=2e-3)
+    assert reference.f1_score(actual, probabilities > np.float64(threshold)) == pytest.approx(best, abs=2e-3)
+
+
+@pytest.mark.parametrize(("low", "high", "expected"), [(0.1, 0.9, 0.5), (0.5, 0.9, 0.75), (1 - 2e-7, 1, 1)])
+def test_between_classes_that_lie_apart_the_threshold_is_in_the_middle(low, high, expected):
+    probabilities = np.array([[low], [high]], np.float32)
+    threshold = best_thresholds({"y": sums_for(BINARY, np.array([[0], [1]]), probabilities)})["y"]
+    assert threshold == pytest.approx(expected, abs=1e-3)
+    assert (probabilities[:, 0] > threshold).tolist() == [False, True]  # NumPy compares these as float32.
+
+
+def f1_at_each_threshold(actual, probabilities):
+    return [reference.f1_score(actual, probabilities >= it) for it in probabilities]
+
+
+def test_the_threshold_comes_from_the_validation_data_and_is_judged_on_the_test_data():
+    validation, test = table(60, seed=1), table(60, seed=2)
+    validation["y"] = validation["X"][:, 0] > 1  # So that the two splits want different thresholds.
+    test["y"] = test["X"][:, 0] > -1
+    splits = {name: it | {"y": it["y"].astype(int)} for name, it in (("validation", validation), ("test", test))}
+    threshold = fit(data=table(200), **splits, epochs=3, model_units=8, learning_rate=0.03)["thresholds"]["y"]
+    on_validation, on_test = serve(X=np.concatenate([validation["X"], test["X"]]))["y"].reshape(2, -1)
+
+    best = max(f1_at_each_threshold(validation["y"], on_validation))
+    assert reference.f1_score(validation["y"], on_validation > np.float64(threshold)) == pytest.approx(best)
+    f1 = reference.f1_score(test["y"], on_test > np.float64(threshold))
+    assert f1 < max(f1_at_each_threshold(test["y"], on_test)) - 0.1
+    text = Page(Path("out/output/data/report.html").read_text()).text
+    assert f"Suggested threshold: {threshold} " in text
+    assert f"On the test data its F1 is {f1:.1%}" in text
+    assert Manifest.read(Path("out/model/000000001")).thresholds == metrics_of()["thresholds"] == {"y": threshold}
+
+
+def test_without_validation_data_no_threshold_is_suggested():
+    assert fit(data=table(), test=table(seed=1), validation_split=0, model_units=4)["thresholds"] == {}
+    assert "No threshold is suggested" in Path("out/output/data/report.html").read_text()
 
 
 def test_a_binary_head_shows_the_matrix_and_the_curve_of_scikit_learn():

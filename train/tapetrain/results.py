@@ -17,8 +17,9 @@ from tapetrain.metrics.scorer import Values
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.report.log import Log
 from tapetrain.report.page import write_report
-from tapetrain.report.summary import Summary, write_metrics
+from tapetrain.report.summary import Summary, spelt_settings, write_metrics
 from tapetrain.report.tensorboard import TensorBoard
+from tapetrain.report.thresholds import best_thresholds
 from tapetrain.report.verdicts import verdicts
 from tapetrain.serving.export import Exporter
 from tapetrain.training.hooks import EpochListener, Hook
@@ -67,7 +68,7 @@ class Results:
         """If that fails, what training gave is written all the same."""
         try:
             with console.progress("Exporting"):
-                self._exporter.export()
+                self._exporter.export(summary.metrics["thresholds"])
         except Exception:
             failed = replace(summary, metrics=summary.metrics | {"status": "failed"})
             self._exporter.keep_weights()
@@ -98,6 +99,8 @@ def summarise(
     final = {name: value for name, value in record.items() if name not in ("examples", "seconds")}
     network = trainer.served.network
     scored_on = "validation" if "validation" in data.splits else "train"
+    thresholds = best_thresholds(sums.scores) if sums and scored_on == "validation" else {}
+    settings = trainer.settings.model_dump(mode="json")
     if test:
         final, sums, scored_on = final | test[0], test[1], "test"
     metrics = {
@@ -107,7 +110,11 @@ def summarise(
         "skipped_steps": state.skipped,
         "history": state.history,
         "final": final,
+        "thresholds": thresholds,
         "performance": _performance(trainer),
+        "monitor": {"name": trainer.best.monitor, "higher_is_better": trainer.best.higher_is_better},
+        "settings": spelt_settings(settings, derived_settings(trainer)),
+        "fingerprints": {split: examples.fingerprint for split, examples in data.splits.items()},
     }
     return Summary(
         metrics=metrics,
@@ -120,9 +127,7 @@ def summarise(
         scored_on=scored_on,
         sums=sums.scores if sums and sums.examples else {},
         variables=trainer.steps.update.norms_by_variable(),
-        settings=trainer.settings.model_dump(mode="json"),
-        derived_settings=derived_settings(trainer),
-        fingerprints={split: examples.fingerprint for split, examples in data.splits.items()},
+        settings=settings,
         versions={
             "tapetrain": tapetrain.__version__,
             "Python": platform.python_version(),

@@ -1,6 +1,5 @@
 """The report's figures for one head, all drawn from the sums that its metrics come from."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,8 +21,7 @@ class ClassRow(NamedTuple):
     f1: float
 
 
-class Threshold(NamedTuple):
-    value: float
+class AtThreshold(NamedTuple):
     precision: float
     recall: float
     f1: float
@@ -37,17 +35,17 @@ class Figures:
     matrix: list[list[int]] | None = None
     heatmap: str | None = None
     mistakes: list[tuple[Label, Label, int, float]] = field(default_factory=list)  # Actual, predicted, count, share.
-    threshold: Threshold | None = None
+    at_threshold: AtThreshold | None = None
     quantiles: dict[str, float] = field(default_factory=dict)
 
 
-def figures_for(head: Head, sums: scores.Sums) -> Figures:
+def figures_for(head: Head, sums: scores.Sums, threshold: float | None = None) -> Figures:
     figures = Figures(head)
     if head.task == "regression":
         _add_residuals(figures, sums["residuals"])
         return figures
     if head.task != "multiclass":
-        _add_curves(figures, sums)
+        _add_curves(figures, sums, threshold)
     if head.task == "binary" or "confusion" in sums:
         _add_confusion(figures, sums["outcomes"][0] if head.task == "binary" else sums["confusion"])
     _add_classes(figures, *class_counts(head, sums))
@@ -90,35 +88,32 @@ def _add_confusion(figures: Figures, matrix: np.ndarray) -> None:
     ]
 
 
-def _add_curves(figures: Figures, sums: scores.Sums) -> None:
+def _add_curves(figures: Figures, sums: scores.Sums, threshold: float | None) -> None:
     thresholds, false, true = scores.curve(sums)
     if not (len(true) and true[-1] and false[-1]):  # With one class there is no curve.
         return
     recall, false_rate, precision = true / true[-1], false / false[-1], true / (true + false)
-    f1 = 2 * true / (true + false + true[-1])
-    best = int(f1.argmax())
-    figures.threshold = Threshold(_rounded_down(thresholds[best]), precision[best], recall[best], f1[best])
     # Even steps along the ROC curve, and both ends of each, so that corners stay corners.
     steps = np.searchsorted(recall + false_rate, np.linspace(0, 2, _MOST_CURVE_POINTS))
-    kept = np.unique(np.concatenate([steps, np.maximum(steps - 1, 0), [best]]))
+    kept = np.unique(np.concatenate([steps, np.maximum(steps - 1, 0)]))
     values = scores.values(sums, figures.head)
 
     roc = Chart(f"ROC curve, area {values['roc_auc']:.4f}", Axis("false positive rate", 0, 1), Axis("recall", 0, 1))
     roc.rule([0, 1], [0, 1], "guessing")
     roc.line("curve", np.append(0, false_rate[kept]), np.append(0, recall[kept]))
-    roc.mark(false_rate[best], recall[best], "suggested threshold")
     title = f"Precision-recall curve, area {values['pr_auc']:.4f}"
     trade = Chart(title, Axis("recall", 0, 1), Axis("precision", 0, 1))
     trade.rule([0, 1], [precision[-1]] * 2, "guessing")
     trade.line("curve", np.append(0, recall[kept]), np.append(precision[0], precision[kept]))
-    trade.mark(recall[best], precision[best], "suggested threshold")
     figures.charts += [roc, trade]
-
-
-def _rounded_down(threshold: float) -> float:
-    """Keep four digits of the distance from 0 or 1: a confident model's threshold must not read as 1."""
-    scale = 10 ** (3 - math.floor(math.log10(min(threshold, 1 - threshold))))
-    return math.floor(threshold * scale) / scale
+    if threshold is None:
+        return
+    figures.at_threshold = AtThreshold(0.0, 0.0, 0.0)  # If no example is above it.
+    if (at := np.count_nonzero(thresholds > threshold) - 1) >= 0:
+        f1 = 2 * true[at] / (true[at] + false[at] + true[-1])
+        figures.at_threshold = AtThreshold(precision[at], recall[at], f1)
+        roc.mark(false_rate[at], recall[at], "suggested threshold")
+        trade.mark(recall[at], precision[at], "suggested threshold")
 
 
 def _add_residuals(figures: Figures, counts: np.ndarray) -> None:

@@ -1,6 +1,5 @@
 """report.html: one page with no scripts and no links out, drawn from a run's summary."""
 
-import json
 import math
 from datetime import timedelta
 from functools import cache
@@ -17,7 +16,7 @@ from tapetrain.report.charts import Axis, Chart
 from tapetrain.report.head_figures import MOST_IN_MATRIX, figures_for
 from tapetrain.report.summary import Summary
 from tapetrain.report.verdicts import DATA_NAMES, verdicts
-from tapetrain.settings import MODEL_PREFIX, TABLE
+from tapetrain.settings import TABLE
 
 _PREFIXES = {"train": "", "validation": "val_", "test": "test_"}
 _COUNTS = ("tp", "fp", "tn", "fn")
@@ -56,7 +55,10 @@ def render(summary: Summary) -> str:
             if any(prefix + name in final for name in shown)
         },
         curves=[_learning_curve(name, summary) for name in shown] if metrics["history"] else [],
-        heads=[figures_for(summary.heads[name], sums) for name, sums in summary.sums.items()],
+        heads=[
+            figures_for(summary.heads[name], sums, metrics["thresholds"].get(name))
+            for name, sums in summary.sums.items()
+        ],
         largest_norm=max((norm for *_, norm in summary.variables if math.isfinite(norm)), default=0),
         duration=timedelta(seconds=round(sum(record["seconds"] for record in metrics["history"]))),
         settings=_settings(summary),
@@ -87,17 +89,9 @@ def _learning_curve(metric: str, summary: Summary) -> Chart:
 
 def _settings(summary: Summary) -> list[tuple[str, str, bool]]:
     """Each one's name, its value as a flag would spell it, and whether that differs from the default."""
-    settings = summary.settings
-    given = {name: settings[name] for name in TABLE} | {MODEL_PREFIX + k: v for k, v in settings["params"].items()}
-    values = {name: summary.derived_settings.get(name) if it is None else it for name, it in given.items()}
     return [
-        (
-            name,
-            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
-            name not in TABLE or given[name] != TABLE[name].default,
-        )
-        for name, value in values.items()
-        if value is not None
+        (name, text, name not in TABLE or summary.settings[name] != TABLE[name].default)
+        for name, text in summary.metrics["settings"].items()
     ]
 
 

@@ -1,7 +1,7 @@
 """What a run came to, as plain data: the contents of metrics.json, and what the report draws on."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
 from tapetrain.base.job_files import METRICS_FILE
 from tapetrain.metrics.scores import Sums
+from tapetrain.settings import MODEL_PREFIX, TABLE
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,19 @@ class Summary:
     sums: dict[str, Sums]  # By head, for the exported weights; empty if those ended no epoch.
     variables: list[tuple[str, tuple[int, ...], float]]  # Name, shape and the last step's gradient norm.
     settings: dict[str, Any]
-    fingerprints: dict[str, str]
     versions: dict[str, str]
     how_to_resume: str = Sync.how_to_resume
-    derived_settings: dict[str, Any] = field(default_factory=dict)  # What unset ones came to.
+
+
+def spelt_settings(settings: dict[str, Any], derived: dict[str, Any]) -> dict[str, str]:
+    """Each one that has a value, as a flag would spell it. `derived` tells what unset ones came to."""
+    given = {name: settings[name] for name in TABLE} | {MODEL_PREFIX + k: v for k, v in settings["params"].items()}
+    values = {name: derived.get(name) if it is None else it for name, it in given.items()}
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in values.items()
+        if value is not None
+    }
 
 
 def write_metrics(summary: Summary, folder: Path) -> None:

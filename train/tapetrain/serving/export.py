@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -76,7 +77,8 @@ class Exporter:
         finally:
             shutil.rmtree(self._staged, ignore_errors=True)
 
-    def export(self) -> Path:
+    def export(self, thresholds: dict[str, float] | None = None) -> Path:
+        self.manifest = replace(self.manifest, thresholds=thresholds or {})
         final = self.folder / MODEL_VERSION
         try:
             if not all(np.isfinite(values).all() for values in self._stage().values()):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tapetrain.base.errors import InputError, first_line
@@ -19,6 +19,7 @@ class Manifest:
     inputs: dict[str, Input]
     heads: dict[str, Head]
     keys: Mapping[str, str]  # As the training data spelt them. A name that is missing is its own key.
+    thresholds: Mapping[str, float] = field(default_factory=dict)  # With the best F1 on the validation data.
 
     def write(self, version: Path) -> None:
         inputs = {name: self._entry(name, it, "shape", "dtype") for name, it in self.inputs.items()}
@@ -31,12 +32,11 @@ class Manifest:
         folder = version / "assets.extra"
         folder.mkdir()
         (folder / "labels.json").write_text(json.dumps({name: head.classes for name, head in self.heads.items()}))
-        (folder / "tapetrain.json").write_text(
-            json.dumps({"format": FORMAT, "inputs": inputs, "heads": heads, "raw_heads": raw})
-        )
+        stored = {"format": FORMAT, "inputs": inputs, "heads": heads, "raw_heads": raw, "thresholds": self.thresholds}
+        (folder / "tapetrain.json").write_text(json.dumps(stored))
 
     def _entry(self, name: str, described: Input | Head, *fields: str) -> dict:
-        return {"key": self.keys.get(name, name)} | {field: getattr(described, field) for field in fields}
+        return {"key": self.keys.get(name, name)} | {it: getattr(described, it) for it in fields}
 
     @classmethod
     def read(cls, version: Path) -> "Manifest":
@@ -54,6 +54,7 @@ class Manifest:
                 {name: Input(tuple(it["shape"]), it["dtype"]) for name, it in stored["inputs"].items()},
                 {name: _head(name, it, classes[name], name not in stored["heads"]) for name, it in heads.items()},
                 {name: it["key"] for name, it in (stored["inputs"] | heads).items()},
+                stored.get("thresholds", {}),
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
