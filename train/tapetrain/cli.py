@@ -9,13 +9,17 @@ import click
 import tapetrain
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels, Output
-from tapetrain.cloud.commands import COMMANDS
+from tapetrain.cloud.commands import COMMANDS as CLOUD_COMMANDS
 from tapetrain.flags import SettingsCommand
-from tapetrain.serving.command import predict
+from tapetrain.report.command import compare
+from tapetrain.serving.commands import COMMANDS as SERVING_COMMANDS
 from tapetrain.settings import parse_settings
 
 
-@click.group(commands=COMMANDS, context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[*SERVING_COMMANDS, compare, *CLOUD_COMMANDS],
+    context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
+)
 @click.version_option(tapetrain.__version__)
 def cli() -> None:
     """Train TensorFlow models on .npz files of any size."""
@@ -74,6 +78,3 @@ def inspect(path: Path, as_json: bool, given: dict[str, Any]) -> int:
     else:
         inspection.show(result)
     return InputError.exit_code if result["faults"] else 0
-
-
-cli.add_command(predict)

@@ -1,0 +1,153 @@
+"""Several runs side by side, from their metrics.json alone."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from tapetrain.base import console
+from tapetrain.base.errors import InputError
+from tapetrain.base.folders import Output
+from tapetrain.base.job_files import METRICS_FILE, read_metrics
+from tapetrain.metrics.scores import HIGHER_IS_BETTER
+
+Rows = dict[str, list[str]]  # A cell for each run.
+_NONE, _UNKNOWN = "-", "?"
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    final: dict[str, float | None]
+    metrics: dict[str, Any]  # Release 0.1.0 wrote no monitor, settings or fingerprints.
+
+    @property
+    def monitor(self) -> dict[str, Any]:
+        return self.metrics.get("monitor", {})
+
+
+def show(paths: Sequence[Path], by: str | None) -> None:
+    runs = _read(paths)
+    if metric := by or _common_metric(runs):
+        higher = _higher_is_better(metric, runs)
+        runs = _best_first(runs, metric, higher)
+        console.say(f"The best first, by the {'highest' if higher else 'lowest'} {metric}.")
+        _warn_if_unlike(runs, metric)
+    else:
+        console.say("In the order given, since the runs share no loss or monitored metric. --by names one.")
+    names = {"run": [run.name for run in runs]}
+    _print([names, _differing_settings(runs), _final_metrics(runs, metric), _progress(runs)])
+
+
+def _read(paths: Sequence[Path]) -> list[Run]:
+    """A pattern such as runs/* may also match a job that failed or is still running."""
+    runs, others = [], []
+    for path in paths:
+        metrics = read_metrics(path) or read_metrics(Output.under(path).data / METRICS_FILE)
+        if metrics:
+            runs.append(Run(str(path), metrics["final"], metrics))
+        else:
+            others.append(str(path))
+    if not runs:
+        raise InputError(f"There is no job's metrics.json in {console.some(others)}. Give the --output of a run.")
+    if others:
+        console.warn(f"Left out, for want of a job's metrics.json: {console.some(others)}.")
+    return runs
+
+
+def _common_metric(runs: list[Run]) -> str | None:
+    """Never one of the test data, which would be no fair test once it had chosen among the runs."""
+    scored = [run for run in runs if run.final]
+    candidates = [*(run.monitor.get("name") for run in scored), "val_loss", "loss"]
+    return next((name for name in candidates if scored and all(name in run.final for run in scored)), None)
+
+
+def _higher_is_better(metric: str, runs: list[Run]) -> bool:
+    if not any(metric in run.final for run in runs):
+        raise InputError(f"No run has the final metric {metric!r}. They have {console.some(_metric_names(runs), 30)}.")
+    for run in runs:
+        if _without_split(run.monitor.get("name") or "") == _without_split(metric):
+            return run.monitor["higher_is_better"]
+    for name, higher in HIGHER_IS_BETTER.items():
+        if f"_{metric}".endswith(f"_{name}"):
+            return higher
+    raise InputError(f"It is not known which way {metric!r} is better. Give a built-in metric, or a run's monitor.")
+
+
+def _without_split(metric: str) -> str:
+    return metric.removeprefix("val_").removeprefix("test_")
+
+
+def _best_first(runs: list[Run], metric: str, higher: bool) -> list[Run]:
+    scored = [(value, run) for run in runs if (value := run.final.get(metric)) is not None]
+    scored.sort(key=lambda pair: pair[0], reverse=higher)
+    return [run for _, run in scored] + [run for run in runs if run.final.get(metric) is None]
+
+
+def _warn_if_unlike(runs: list[Run], metric: str) -> None:
+    split = {"val": "validation", "test": "test"}.get(metric.partition("_")[0], "train")
+    known = [run.metrics for run in runs if "settings" in run.metrics and metric in run.final]
+    if len({_examples(metrics, split) for metrics in known}) > 1:
+        console.warn(f"The runs measured {metric} on different {split} data.")
+    shaping = ("loss", "label_smoothing", "loss_weights", "class_weight")
+    differing = [name for name in shaping if len({metrics["settings"].get(name) for metrics in known}) > 1]
+    if differing and metric.endswith("loss"):
+        console.warn(f"The runs differ in {differing[0]}, so their losses may not compare. --by names another metric.")
+
+
+def _examples(metrics: dict[str, Any], split: str) -> tuple:
+    """What decides which they were. The seed chooses those that are held out."""
+    settings = metrics["settings"]
+    held_out = split == "validation" and float(settings.get("validation_split", 0))
+    return metrics["fingerprints"].get(split), held_out and (held_out, settings.get("seed"))
+
+
+def _differing_settings(runs: list[Run]) -> Rows:
+    described = [_settings(run.metrics) for run in runs]
+    known = [settings for settings in described if settings]
+    names = [name for name in _union(known) if len({settings.get(name) for settings in known}) > 1]
+    return {name: [settings.get(name, _NONE) if settings else _UNKNOWN for settings in described] for name in names}
+
+
+def _settings(metrics: dict[str, Any]) -> dict[str, str]:
+    data = {f"{split} data": fingerprint for split, fingerprint in metrics.get("fingerprints", {}).items()}
+    return metrics.get("settings", {}) | data
+
+
+def _final_metrics(runs: list[Run], first: str | None) -> Rows:
+    names = sorted(_metric_names(runs), key=lambda name: name != first)
+    return {name: [_figure(run.final.get(name)) for run in runs] for name in names}
+
+
+def _metric_names(runs: list[Run]) -> list[str]:
+    return [name for name in _union(run.final for run in runs) if name != "epoch"]
+
+
+def _progress(runs: list[Run]) -> Rows:
+    return {
+        "status": [run.metrics["status"] for run in runs],
+        "exported epoch": [_figure(run.final.get("epoch")) for run in runs],
+        "steps": [_figure(run.metrics["steps"]) for run in runs],
+        "seconds": [f"{sum(epoch['seconds'] for epoch in run.metrics['history']):,.1f}" for run in runs],
+    }
+
+
+def _union(mappings: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for mapping in mappings for name in mapping))
+
+
+def _figure(value: float | None) -> str:
+    return _NONE if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+
+
+def _print(sections: list[Rows]) -> None:
+    """Nothing is cut to fit a terminal: a run's name and a setting's value often differ only at their ends."""
+    tables = [[list(map(console.printable, (name, *cells))) for name, cells in rows.items()] for rows in sections]
+    columns = zip(*(line for table in tables for line in table), strict=True)
+    widths = [max(map(cell_len, column)) for column in columns]
+    for table in filter(None, tables):
+        console.say("")
+        for line in table:
+            console.say("  ".join(map(set_cell_size, line, widths)).rstrip())
