@@ -1,4 +1,4 @@
-"""The files of the settings `model` and `callbacks` reach the job."""
+"""The files of the settings `model`, `callbacks` and `augment` reach the job."""
 
 import shutil
 import tarfile
@@ -46,9 +46,18 @@ def test_the_callbacks_file_is_in_the_code_channel(model, callbacks, expected, f
     assert keys(bucket, uris(request)["code"].removeprefix("s3://bucket/")) == files
 
 
+def test_the_augmentations_file_travels_beside_the_models(bucket, calls):
+    assert command(*LAUNCH, "--model", "p/a/net.py:build", "--augment", "p/b/calls.py:make") == 0
+    (request,) = sent(calls, "CreateTrainingJob")
+    assert request["HyperParameters"] == {"model": "a/net.py:build", "augment": "b/calls.py:make"}
+    assert keys(bucket, uris(request)["code"].removeprefix("s3://bucket/")) == ["a/net.py", "b/aid.py", "b/calls.py"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (("--augment", "p/b/calls.py:flip"), "has no function 'flip'. Check --augment"),
+        (("--augment", "absent.py:flip", "--code", "s3://bucket/code/"), "augmentation's file absent.py is not under"),
         (("--callbacks", "p/b/calls.py:absent"), "has no function 'absent'. Check --callbacks"),
         (("--callbacks", "absent.py:make"), "The callbacks' file is not at absent.py"),
         (("--callbacks", "p/b/calls.py:make", "--code", "p/a"), "holds the callbacks' file"),

@@ -10,6 +10,8 @@ from tapetrain.base import spelling
 from tapetrain.base.errors import InputError
 from tapetrain.settings import TABLE, canonical_name
 
+_SWITCHES = {name for name, field in TABLE.items() if field.default == "false"}  # The flag alone means true.
+
 
 class SettingsCommand(click.Command):
     """Passes its callback `given`: the unparsed settings of --config, with those of the flags on top.
@@ -28,10 +30,11 @@ class SettingsCommand(click.Command):
         spellings: dict[str, list[str]] = {}
         for word, following in pairwise([*takewhile("--".__ne__, args), "--"]):
             if (flag := word.partition("=")[0]).startswith("--") and flag not in own:
-                if word == flag and following.startswith("--"):
+                name = canonical_name(flag[2:])
+                if word == flag and following.startswith("--") and name not in _SWITCHES:
                     raise InputError(f"{flag} needs a value, if it is a setting. `--help` lists them.")
-                spellings.setdefault(canonical_name(flag[2:]), []).append(flag)
-        options = [click.Option([f"setting_{index}", *set(it)]) for index, it in enumerate(spellings.values())]
+                spellings.setdefault(name, []).append(flag)
+        options = [_option(f"setting_{index}", name, flags) for index, (name, flags) in enumerate(spellings.items())]
         rest = click.Command(self.name, params=self.params + options).parse_args(ctx, args)
         flags = {name: ctx.params.pop(f"setting_{index}") for index, name in enumerate(spellings)}
         config = ctx.params.pop("config", None)
@@ -47,3 +50,9 @@ class SettingsCommand(click.Command):
         with formatter.section("Settings, each with one value (the default is listed first)"):
             formatter.write_dl([*rows, ("--model-NAME", "A setting of the model itself, such as --model-units 64,64.")])
         super().format_epilog(ctx, formatter)
+
+
+def _option(key: str, setting: str, flags: list[str]) -> click.Option:
+    if setting in _SWITCHES:
+        return click.Option([key, *set(flags)], is_flag=False, flag_value="true")
+    return click.Option([key, *set(flags)])

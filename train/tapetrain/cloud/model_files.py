@@ -1,4 +1,4 @@
-"""Check that the job will find its model and its callbacks in the code channel."""
+"""Check that the job will find its model and its other functions in the code channel."""
 
 import importlib.util
 import posixpath
@@ -12,7 +12,8 @@ from pathlib import Path
 from tapetrain.base import console, model_places
 from tapetrain.base.errors import InputError
 
-OWNED = {"model": "the model's file", "callbacks": "the callbacks' file"}  # By setting.
+# By the setting that names it.
+OWNED = {"model": "the model's file", "callbacks": "the callbacks' file", "augment": "the augmentation's file"}
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|zip)(:\w+)?$", re.IGNORECASE)
 _MAKES_NAMES = re.compile(rb"import\s*\*|\b(globals|locals|vars|exec|setattr|__getattr__|__dict__)\b")
 

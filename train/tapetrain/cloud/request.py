@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ from tapetrain.base import spelling
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels
 from tapetrain.base.names import SPLITS, serving_name, split_of_key
-from tapetrain.cloud import instances, limits, metric_patterns, model_files, prefixes, preflight, volume
+from tapetrain.cloud import instances, limits, metric_patterns, model_files, prefixes, preflight, shards, volume
 from tapetrain.cloud.options import Options
 from tapetrain.cloud.s3 import S3, is_uri, split
-from tapetrain.cloud.sources import Source, code_file, code_settings, code_source, data_source
+from tapetrain.cloud.sources import Source, code_file, code_of, code_source, data_source
 from tapetrain.data.batching import plan_batching
 from tapetrain.data.prepared import columns_of, find_splits
 from tapetrain.formats import staging
@@ -37,9 +37,10 @@ class Job:
             if not source.files:
                 self.sources[name] = prefixes.resolve(name, source, s3)
         if (code := self.sources.get("code")) and code.objects:
-            for name in code_settings(self.settings):
+            for name in code_of(self.settings).values():
                 model_files.check_in_s3(name, code_file(self.request["HyperParameters"][name]), code.uri, code.objects)
-        self.request["InputDataConfig"] = _channels(self.sources, self.options)
+        self.request["InputDataConfig"] = _channels(self.sources, self.settings, self.options)
+        shards.warn_of_idle_hosts(self.sources["train"].sizes(), self.sources["train"].shards)
         space = volume.measure(self.sources, self.scratch_bytes, self.options.input_mode, s3)
         self.request["ResourceConfig"]["VolumeSizeInGB"] = volume.gigabytes(space, self.options)
         volume.warn_if_tight(space, self.options.instance_type)
@@ -69,12 +70,13 @@ def prepare(options: Options, given: dict[str, Any], gate: str | None = None) ->
     heads, splits, scratch = _survey(options, settings)
     preflight.check_heads(options, settings, heads)
     request["AlgorithmSpecification"]["MetricDefinitions"] = metric_patterns.definitions(settings, heads, splits, gate)
-    code, in_the_channel = code_source(settings, options)
-    sources = {name: data_source(place, options) for name, place in options.data.items()}
+    code, in_the_channel = code_source(code_of(settings), options)
+    hosts = options.instance_count if settings.sharded == "true" else 1
+    sources = {name: replace(data_source(place, options), shards=hosts) for name, place in options.data.items()}
     if code:
         sources["code"] = code
-        request["HyperParameters"] |= in_the_channel
-    request["InputDataConfig"] = _channels(sources, options)
+        request["HyperParameters"] |= {name: in_the_channel[value] for value, name in code_of(settings).items()}
+    request["InputDataConfig"] = _channels(sources, settings, options)
     space = volume.measure(sources, scratch, options.input_mode, None)
     request["ResourceConfig"]["VolumeSizeInGB"] = volume.gigabytes(space, options)
     limits.check("CreateTrainingJob", request)
@@ -124,14 +126,17 @@ def _hyperparameters(given: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _channels(sources: dict[str, Source], options: Options) -> list[dict[str, Any]]:
-    return [_channel(name, source.uri, options) for name, source in sources.items()]
-
-
-def _channel(name: str, uri: str, options: Options) -> dict[str, Any]:
-    source = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
-    mode = "File" if name == "code" else options.input_mode
-    return {"ChannelName": name, "DataSource": {"S3DataSource": source}, "InputMode": mode}
+def _channels(sources: dict[str, Source], settings: Settings, options: Options) -> list[dict[str, Any]]:
+    channels = []
+    for name, source in sources.items():
+        if source.shards > 1:
+            shards.refuse_loose_arrays(name, source.sizes())
+        is_data = name != "code"
+        spread = shards.SHARDED if is_data and settings.sharded == "true" else shards.REPLICATED
+        in_s3 = {"S3DataType": "S3Prefix", "S3Uri": source.uri, "S3DataDistributionType": spread}
+        mode = options.input_mode if is_data else "File"
+        channels.append({"ChannelName": name, "DataSource": {"S3DataSource": in_s3}, "InputMode": mode})
+    return channels
 
 
 def _request(options: Options) -> dict[str, Any]:

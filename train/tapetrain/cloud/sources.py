@@ -17,6 +17,7 @@ from tapetrain.data.archives import find_archives
 from tapetrain.settings import Settings
 
 DATA_SUFFIXES = (".npz", ".npy")
+Code = dict[str, str]  # Values that name a file, such as net.py:build, each with its setting.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Source:
     uri: str
     files: dict[str, Path] = field(default_factory=dict)  # To be uploaded, by their names under the URI.
     objects: dict[str, int] = field(default_factory=dict)  # Already in S3, with their sizes, once it has been asked.
+    shards: int = 1  # The hosts that it is divided among.
+
+    def sizes(self) -> dict[str, int]:
+        return {name: path.stat().st_size for name, path in self.files.items()} | self.objects
 
 
 def data_source(place: str, options: Options) -> Source:
@@ -36,25 +41,22 @@ def data_source(place: str, options: Options) -> Source:
     return Source(place + "/")
 
 
-def code_source(settings: Settings, options: Options) -> tuple[Source | None, dict[str, str]]:
-    """Give the code channel, and the values with which the settings `model` and `callbacks` find their files in it."""
-    given = code_settings(settings)
-    files = {name: code_file(value) for name, value in given.items()}
+def code_source(given: Code, options: Options) -> tuple[Source | None, dict[str, str]]:
+    """Give the code channel, and for each given value the one with which the job finds that file in it."""
     if not given:
         if options.code:
             raise InputError("--code is for a model of your own. Add --model FILE.py:FUNCTION, or leave it out.")
         return None, {}
-    if is_uri(options.code or "") or any(map(is_uri, files.values())):
-        source, places = _code_in_s3(files, options.code)
+    if is_uri(options.code or "") or any(map(is_uri, given)):
+        source, places = _code_in_s3({code_file(value): setting for value, setting in given.items()}, options.code)
     else:
         source, places = _local_code(given, options)
-    return source, {name: places[name] + given[name].removeprefix(file) for name, file in files.items()}
+    return source, {value: places[code_file(value)] + value.removeprefix(code_file(value)) for value in given}
 
 
-def code_settings(settings: Settings) -> dict[str, str]:
-    """Those that name a file."""
-    values = {"model": settings.model, "callbacks": settings.callbacks}
-    return {name: value for name, value in values.items() if value and value not in BUILT_IN_MODELS}
+def code_of(settings: Settings) -> Code:
+    values = {name: settings.value_of(name) for name in model_files.OWNED}
+    return {value: name for name, value in values.items() if value and value not in BUILT_IN_MODELS}
 
 
 def code_file(value: str) -> str:
@@ -62,40 +64,44 @@ def code_file(value: str) -> str:
 
 
 def _code_in_s3(files: dict[str, str], code: str | None) -> tuple[Source, dict[str, str]]:
+    """`files` has each file's setting. Gives the channel, and each file's place in it."""
     if not code:
-        uri, *others = dict.fromkeys(files.values())
+        uri, *others = files
         if others:
             raise InputError(
                 f"A job has one code channel, which cannot bring both {uri} and {others[0]}. "
                 "Give local files, or an S3 folder that holds both as --code."
             )
         if not uri.endswith(".py") and not model_places.is_one_file(uri):  # A run's folder.
-            return Source(uri.rstrip("/") + "/"), dict.fromkeys(files, "./")
-        return Source(uri), dict.fromkeys(files, uri.rpartition("/")[2])
+            return Source(uri.rstrip("/") + "/"), {uri: "./"}
+        return Source(uri), {uri: uri.rpartition("/")[2]}
     folder = code.rstrip("/") + "/"
-    for name, file in files.items():
+    for file, setting in files.items():
         if is_uri(file) and not file.startswith(folder):
-            raise InputError(f"--code must be a folder that holds {model_files.OWNED[name]} {file}, but it is {code}.")
-    source = Source(folder if any(map(is_uri, files.values())) else code)
-    return source, {name: file.removeprefix(folder) or "./" for name, file in files.items()}
+            raise InputError(
+                f"--code must be a folder that holds {model_files.OWNED[setting]} {file}, but it is {code}."
+            )
+    source = Source(folder if any(map(is_uri, files)) else code)
+    return source, {file: file.removeprefix(folder) or "./" for file in files}
 
 
-def _local_code(given: dict[str, str], options: Options) -> tuple[Source, dict[str, str]]:
-    paths = {name: _find(name, code_file(value), options.code) for name, value in given.items()}
+def _local_code(given: Code, options: Options) -> tuple[Source, dict[str, str]]:
+    paths = {code_file(value): _find(setting, code_file(value), options.code) for value, setting in given.items()}
     folder = Path(os.path.abspath(options.code or os.path.commonpath([path.parent for path in paths.values()])))
     files: set[Path] = set()
-    for name, path in paths.items():
+    for value, setting in given.items():
+        path = paths[code_file(value)]
         if not path.is_relative_to(folder) or path == folder:
             raise InputError(
-                f"--code must be a folder that holds {model_files.OWNED[name]} {path}, but it is {folder}."
+                f"--code must be a folder that holds {model_files.OWNED[setting]} {path}, but it is {folder}."
             )
-        function = given[name].removeprefix(code_file(given[name])).removeprefix(":")
+        function = value.removeprefix(code_file(value)).removeprefix(":")
         files |= _with_imports(path) if function else _with_classes(path)
-        model_files.check_local(name, path, function)
+        model_files.check_local(setting, path, function)
     if options.code:
         files |= _visible_files(folder)
     source = _local({it.relative_to(folder).as_posix(): it for it in files}, options)
-    return source, {name: path.relative_to(folder).as_posix() for name, path in paths.items()}
+    return source, {file: path.relative_to(folder).as_posix() for file, path in paths.items()}
 
 
 def _find(setting: str, file: str, code: str | None) -> Path:

@@ -9,14 +9,14 @@ from botocore.exceptions import ClientError
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
-from tapetrain.cloud import aws, instances
+from tapetrain.cloud import aws, instances, shards
 from tapetrain.cloud.options import Options
 from tapetrain.cloud.s3 import S3, RemoteFile
 from tapetrain.cloud.sources import Source
 
 _SPARE_GB = 30  # For the model, its checkpoints and the results.
 _MARGIN = 1.1
-_WAYS_OUT = "Change --instance-type, or read uncompressed archives with --input-mode FastFile."
+_WAYS_OUT = "Change --instance-type, use --sharded, or read uncompressed archives with --input-mode FastFile."
 
 
 class Space(NamedTuple):
@@ -25,14 +25,19 @@ class Space(NamedTuple):
 
 
 def measure(sources: dict[str, Source], scratch: int, input_mode: str, s3: S3 | None) -> Space:
-    """`scratch` is what the local data needs. With no `s3`, data that is already there counts as nothing."""
-    least, estimated = scratch, 0
+    """`scratch` is what all the local data needs. With no `s3`, data that is already there counts as nothing."""
+    least, ample, local_share = 0, 0.0, 0.0
     for channel, source in sources.items():
+        sizes = source.sizes().values()
+        at_least, at_most = shards.fullest_host(sizes, source.shards)
         if input_mode == "File" or channel == "code":
-            least += sum(path.stat().st_size for path in source.files.values()) + sum(source.objects.values())
-        if s3 and channel != "code":
-            estimated += _inflated(source.objects, s3)
-    return Space(least, _SPARE_GB + math.floor((least + estimated) * _MARGIN / 1e9))
+            least, ample = least + at_least, ample + at_most
+        if channel != "code":
+            share = at_most / max(sum(sizes), 1)
+            ample += share * _inflated(source.objects, s3) if s3 else 0
+            local_share = max(local_share, share if source.files else 0)
+    least += scratch // sources["train"].shards
+    return Space(least, _SPARE_GB + math.floor((ample + scratch * local_share) * _MARGIN / 1e9))
 
 
 def gigabytes(space: Space, options: Options) -> int:
