@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from tapetrain.base.console import counted
 from tapetrain.base.errors import InputError
@@ -18,19 +19,31 @@ class Batching:
     micro_batch_size: int  # An upper bound.
     replicas: int = 1
     updates_per_batch: int = 1
+    shards: tuple[int, ...] = ()  # How many of the examples each host has, if each has its own.
+
+    @cached_property
+    def largest_part(self) -> int:
+        """The most examples of one batch that a replica gets."""
+        if not self.shards:
+            return math.ceil(self.batch_size / self.replicas)
+        most, left, rest = 0, self.batch_size, self.examples
+        for count in filter(None, self.shards):
+            most = max(most, math.ceil(left * count / rest))
+            left, rest = left - left * count // rest, rest - count
+        return math.ceil(most / (self.replicas // len(self.shards)))
 
     @property
     def accumulation_steps(self) -> int:
-        return math.ceil(self.batch_size / (self.micro_batch_size * self.replicas))
+        return math.ceil(self.largest_part / self.micro_batch_size)
 
     @property
     def largest_micro_batch(self) -> int:
-        return math.ceil(self.batch_size / (self.accumulation_steps * self.replicas))
+        return math.ceil(self.largest_part / self.accumulation_steps)
 
     @property
     def even(self) -> bool:
         """Whether all micro-batches of a full batch have one size."""
-        return self.batch_size % (self.accumulation_steps * self.replicas) == 0
+        return self.batch_size == self.largest_micro_batch * self.accumulation_steps * self.replicas
 
     @property
     def steps_per_epoch(self) -> int:
@@ -40,6 +53,26 @@ class Batching:
         """The positions in the epoch that one of its steps trains on."""
         start = step // self.updates_per_batch * self.batch_size
         return range(start, min(start + self.batch_size, self.examples))
+
+    def part_of(self, step: int, replica: int) -> tuple[int, range]:
+        """How many examples of a batch come before a replica's, and the positions of its own in its host's epoch."""
+        batch = self.batch(step)
+        if not self.shards:
+            own = part(batch, replica, self.replicas)
+            return own.start - batch.start, own
+        by_host = list(map(range, self._shares(batch.start), self._shares(batch.stop)))
+        devices = self.replicas // len(self.shards)
+        host, device = divmod(replica, devices)
+        own = part(by_host[host], device, devices)
+        return sum(map(len, by_host[:host])) + own.start - by_host[host].start, own
+
+    def _shares(self, count: int) -> list[int]:
+        """How many of an epoch's first examples are each host's: in proportion, so that all run out together."""
+        shares, rest = [], self.examples
+        for size in self.shards:
+            shares.append(count * size // max(rest, 1))
+            count, rest = count - shares[-1], rest - size
+        return shares
 
     def examples_before(self, step: int) -> int:
         return min(self.batch(step).start, self.examples)
@@ -65,13 +98,16 @@ def cut(whole: range, most: int) -> Iterator[range]:
     return (part(whole, index, parts) for index in range(parts))
 
 
-def plan_batching(settings: Settings, examples: int, replicas: int = 1, auto_limit: int | None = None) -> Batching:
+def plan_batching(
+    settings: Settings, examples: int, replicas: int = 1, auto_limit: int | None = None, shards: tuple[int, ...] = ()
+) -> Batching:
     """Derive what is missing of batch, micro-batch and accumulation. `auto_limit` bounds an automatic micro-batch."""
     batch = examples if settings.batch_size == "full" else settings.batch_size
     micro, steps = settings.micro_batch_size, settings.accumulation_steps
     if micro == "auto":
         batch = batch or DEFAULT_BATCH_SIZE
-        micro = min(math.ceil(min(batch, examples) / ((steps or 1) * replicas)), auto_limit or batch)
+        whole = Batching(examples, min(batch, examples), batch, replicas, shards=shards)
+        micro = min(math.ceil(whole.largest_part / (steps or 1)), auto_limit or batch)
     elif batch is None:
         batch = micro * steps * replicas if steps else DEFAULT_BATCH_SIZE
     elif steps and (needed := math.ceil(batch / (micro * replicas))) != steps:
@@ -79,7 +115,7 @@ def plan_batching(settings: Settings, examples: int, replicas: int = 1, auto_lim
             f"batch_size={batch} with micro_batch_size={micro} on {counted(replicas, 'device')} takes "
             f"{needed} accumulation steps, but accumulation_steps={steps}. Give any two of the three."
         )
-    return Batching(examples, min(batch, examples), micro, replicas, settings.updates_per_batch)
+    return Batching(examples, min(batch, examples), micro, replicas, settings.updates_per_batch, shards)
 
 
 def automatic_limit(example_bytes: int, on_gpu: bool) -> int:

@@ -39,10 +39,10 @@ def keras_dataset(channels: Channels, settings: Settings) -> tf.data.Dataset:
 
     def generate() -> Iterator[tuple[Any, ...]]:
         epoch = next(epochs)
-        reader = loader.reader(epoch)
+        reader = loader.reader()
         for step in range(reads.steps_per_epoch):
             (micro,) = loader.micro_batches(epoch, step)
-            inputs, targets, weights, _ = reader.read(np.array(micro.positions))
+            inputs, targets, weights, _ = reader.read(epoch, np.array(micro.positions))
             for name, table in class_weights.items():
                 weights = weights * table[targets[name].reshape(-1).astype(int)]
             yield inputs, targets, weights

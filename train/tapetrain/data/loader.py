@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapetrain.data.batching import Batching, cut, part
+from tapetrain.data.batching import Batching, cut
 from tapetrain.data.examples import Examples
 from tapetrain.data.order import Order
-from tapetrain.data.readers import BatchFormat, EpochReader
+from tapetrain.data.readers import BatchFormat, Reader
 
 _MOST_GROUPED = 8192  # Examples that are sorted by shape at once.
 
@@ -42,11 +42,21 @@ class Loader:
         alike = batching.even and batching.examples % batching.batch_size == 0 and not self.splits_by_shape
         return batching.largest_micro_batch if alike else None
 
-    def reader(self, epoch: int) -> EpochReader:
-        return EpochReader(self.format, self.examples, self.order, epoch)
+    def for_evaluation(self, examples: Examples) -> "Loader":
+        """In batches of the training's size, as under `fit`: a loss or a metric may compare a batch's examples."""
+        batch_size = min(self.batching.batch_size, len(examples))
+        batching = Batching(len(examples), batch_size, self.batching.largest_micro_batch, self.batching.replicas)
+        return Loader(examples, self.format.of(examples), Order(len(examples)), batching)
+
+    def reader(self) -> Reader:
+        return Reader(self.format, self.examples, self.order)
+
+    def readers(self, replicas: range) -> list[Reader]:
+        """One for each of this host's replicas."""
+        return [self.reader()] * len(replicas)
 
     def micro_batches(self, epoch: int, step: int, replica: int = 0) -> Iterator[MicroBatch]:
-        own = part(self.batching.batch(step), replica, self.batching.replicas)
+        _, own = self.batching.part_of(step, replica)
         most = self.batching.micro_batch_size
         if self.splits_by_shape:
             for positions in cut(own, _MOST_GROUPED):

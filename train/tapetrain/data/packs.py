@@ -5,20 +5,20 @@ and one large step can span many packs.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from tapetrain.base.inputs import Batch, map_batches
-from tapetrain.data.batching import part
 from tapetrain.data.loader import Loader, MicroBatch
-from tapetrain.data.readers import EpochReader
+from tapetrain.data.readers import Reader
 
 T = TypeVar("T")
+Read = Callable[[np.ndarray], Batch[np.ndarray]]  # Gives the examples at these positions of an epoch.
 PACK_BYTES = 2**22
 RESIDENT_BYTES = 2**28  # A batch that is used again stays in one pack, on the device, up to this size.
 LONGEST_SCHEDULE = 1024
@@ -51,34 +51,40 @@ class Packer:
     pass_by_pass: bool = False  # Whether a pack must end where a pass does.
     fixed_shapes: bool = False  # XLA compiles anew for every shape, so packs are filled up to one.
 
-    def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Pack, ...], bool]]:
+    def readers(self) -> list[Reader]:
+        """To be kept from one epoch to the next, which they begin to read before it starts."""
+        return self.loader.readers(self.replicas)
+
+    def of_epoch(self, readers: list[Reader], epoch: int, first_step: int) -> Iterator[tuple[tuple[Pack, ...], bool]]:
         """Give one pack per replica at a time. With `pass_by_pass`, also tell whether they end a pass."""
-        reader = self.loader.reader(epoch)
+        reads = [partial(reader.read, epoch) for reader in readers]
         steps = range(first_step, self.loader.batching.steps_per_epoch)
         passes = ((epoch, step, index) for step in steps for index in range(self.passes))
         if not self.pass_by_pass:
-            for pack in self._packs(chain.from_iterable(self._runs(*it, replica=0) for it in passes), reader):
+            for pack in self._packs(chain.from_iterable(self._runs(*it, replica=0) for it in passes), reads[0]):
                 yield (pack,), False
             return
         for it in passes:
-            packs = [self._packs(self._runs(*it, replica), reader) for replica in self.replicas]
+            packs = [
+                self._packs(self._runs(*it, replica), read) for replica, read in zip(self.replicas, reads, strict=True)
+            ]
             packs[0] = chain([next(packs[0], self._empty)], packs[0])  # A host with no examples ends the pass too.
             yield from with_last(zip_longest(*packs, fillvalue=self._empty))
 
     def _runs(self, epoch: int, step: int, pass_index: int, replica: int) -> Iterator[tuple[MicroBatch, Place]]:
         batching = self.loader.batching
         batch = batching.batch(step)
-        own = part(batch, replica, batching.replicas)
+        offset, own = batching.part_of(step, replica)
         run_step = epoch * batching.steps_per_epoch + step
         last_update = (step + 1) % batching.updates_per_batch == 0
-        offset, end = own.start - batch.start, own.stop - batch.start
+        end = offset + len(own)
         for index, micro in enumerate(self.loader.micro_batches(epoch, step, replica)):
             size, number = len(micro.positions), index * batching.replicas + replica
             ends_pass = offset + size == end
             yield micro, Place(size, len(batch), offset, run_step, number, pass_index, last_update, ends_pass, 0)
             offset += size
 
-    def _packs(self, runs: Iterable[tuple[MicroBatch, Place]], reader: EpochReader) -> Iterator[Pack]:
+    def _packs(self, runs: Iterable[tuple[MicroBatch, Place]], read: Read) -> Iterator[Pack]:
         most_held, most_runs = self._limits
         held: dict[MicroBatch, int] = {}
         schedule: list[tuple[int, ...]] = []
@@ -87,14 +93,14 @@ class Packer:
             kind = (micro.shapes, self.fixed_shapes and place.size)
             full = len(schedule) == most_runs or (len(held) == most_held and micro not in held)
             if schedule and (full or kind != pack_kind):
-                yield self._read(list(held), schedule, reader)
+                yield self._read(list(held), schedule, read)
                 held, schedule = {}, []
             pack_kind = kind
             schedule.append((*place[:-1], held.setdefault(micro, len(held))))
         if schedule:
-            yield self._read(list(held), schedule, reader)
+            yield self._read(list(held), schedule, read)
 
-    def _read(self, micros: list[MicroBatch], schedule: list[tuple[int, ...]], reader: EpochReader) -> Pack:
+    def _read(self, micros: list[MicroBatch], schedule: list[tuple[int, ...]], read: Read) -> Pack:
         sizes = np.array([len(micro.positions) for micro in micros])
         # A short micro-batch is filled up with its last example, which the graph slices off.
         places = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
@@ -102,7 +108,7 @@ class Packer:
             positions = np.array([micro.positions[0] for micro in micros])[:, None] + places
         else:
             positions = np.array([np.take(micro.positions, row) for micro, row in zip(micros, places, strict=True)])
-        arrays = map_batches(lambda rows: rows.reshape(*places.shape, *rows.shape[1:]), reader.read(positions.ravel()))
+        arrays = map_batches(lambda rows: rows.reshape(*places.shape, *rows.shape[1:]), read(positions.ravel()))
         table = np.array(schedule, np.int64)
         if self.fixed_shapes:
             most_held, most_runs = self._limits

@@ -82,30 +82,32 @@ def _labels(column: Column, rows: np.ndarray) -> np.ndarray:
     return column.take(rows, column.take(rows[:1]).flat[0] if column.ragged else 0)
 
 
-class EpochReader:
+class Reader:
     """With shuffle=blocks it reads a whole shuffle buffer, in the order of the data, and serves from memory."""
 
-    def __init__(self, format: BatchFormat, examples: Examples, order: Order, epoch: int) -> None:
-        self.format, self.examples, self.order, self.epoch = format, examples, order, epoch
+    def __init__(self, format: BatchFormat, examples: Examples, order: Order) -> None:
+        self.format, self.examples, self.order = format, examples, order
         self._buffered = order.shuffle == "blocks" and order.block > 1 and not (examples.ragged or examples.in_memory)
-        self._buffer_number, self._indices = -1, np.empty(0)
+        self._buffer_number, self._indices = (-1, -1), np.empty(0)
         self._buffer: Batch | None = None
 
-    def read(self, positions: np.ndarray) -> Batch[np.ndarray]:
-        indices = self.order.examples(self.epoch, positions)
+    def read(self, epoch: int, positions: np.ndarray) -> Batch[np.ndarray]:
+        indices = self.order.examples(epoch, positions)
         if not self._buffered:
             return self.format.read(self.examples, self.examples.rows(indices))
         buffers = self.order.buffer_of(positions)
-        parts = [self._from_buffer(number, indices[buffers == number]) for number in np.unique(buffers).tolist()]
+        parts = [
+            self._from_buffer((epoch, number), indices[buffers == number]) for number in np.unique(buffers).tolist()
+        ]
         if len(parts) == 1:
             return parts[0]
         back = np.argsort(np.argsort(buffers, kind="stable"))
         return map_batches(lambda *arrays: np.concatenate(arrays)[back], *parts)
 
-    def _from_buffer(self, number: int, indices: np.ndarray) -> Batch[np.ndarray]:
+    def _from_buffer(self, number: tuple[int, int], indices: np.ndarray) -> Batch[np.ndarray]:
         if self._buffer is None or self._buffer_number != number:
             self._buffer = None  # Free the last one first.
-            self._buffer_number, self._indices = number, self.order.buffer_examples(self.epoch, number)
+            self._buffer_number, self._indices = number, self.order.buffer_examples(*number)
             self._buffer = self.format.read(self.examples, self.examples.rows(self._indices))
         places = np.searchsorted(self._indices, indices)
         return map_batches(lambda array: array.take(places, axis=0), self._buffer)

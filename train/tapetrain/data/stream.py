@@ -76,8 +76,9 @@ class Stream:
 
 
 def _endless(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
+    readers = packer.readers()
     for epoch in count(first_epoch):
-        for (packs, ends_pass), last in with_last(packer.of_epoch(epoch, first_step * (epoch == first_epoch))):
+        for (packs, ends_pass), last in with_last(packer.of_epoch(readers, epoch, first_step * (epoch == first_epoch))):
             yield np.array([ends_pass, last]), *tf.nest.flatten(packs)
 
 

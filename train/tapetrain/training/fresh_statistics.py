@@ -88,7 +88,7 @@ class FreshStatistics:
         count = min(len(examples), _MOST_EXAMPLES, max(_MOST_BYTES // examples.example_bytes, 2 * _PARTS))
         part = max(min(_MOST_EXAMPLES, _MOST_BYTES // examples.example_bytes) // _PARTS, 2)
         loader = Loader(examples, self._loader.format, Order(len(examples), "rows"), Batching(count, count, part))
-        return [loader.reader(0).read(np.array(micro.positions)) for micro in loader.micro_batches(0, 0)]
+        return [loader.reader().read(0, np.array(micro.positions)) for micro in loader.micro_batches(0, 0)]
 
 
 def _in_training(call: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:

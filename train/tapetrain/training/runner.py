@@ -12,7 +12,6 @@ from tapetrain.base.runtime import keras
 from tapetrain.data.batching import Batching
 from tapetrain.data.examples import Examples
 from tapetrain.data.loader import Loader
-from tapetrain.data.order import Order
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
@@ -98,12 +97,7 @@ class Runner:
                 self.training = self._traced_for_training()
 
     def evaluate(self, split: str, examples: Examples, listeners: Sequence[Listener] = ()) -> MetricSums:
-        """In batches of the training's size, as under `fit`: a loss or a metric may compare a batch's examples."""
-        batching = replace(
-            self.batching, examples=len(examples), batch_size=min(self.batching.batch_size, len(examples))
-        )
-        batching = replace(batching, micro_batch_size=self.batching.largest_micro_batch, updates_per_batch=1)
-        loader = Loader(examples, self.loader.format.of(examples), Order(len(examples)), batching)
+        loader = self.loader.for_evaluation(examples)
         shown = [0, 0]  # How many steps the listeners have seen begin and end; a retry starts from the first.
         while True:
             if split not in self._evaluations:
@@ -113,7 +107,7 @@ class Runner:
             try:
                 with (
                     self._scorer.own.set_aside(),
-                    console.progress(split.title(), batching.steps_per_epoch, "batches") as bar,
+                    console.progress(split.title(), loader.batching.steps_per_epoch, "batches") as bar,
                 ):
                     return self._evaluated(evaluation, next(epochs), listeners, shown, bar)
             except (OutOfMemory, NotCompilable) as trouble:
