@@ -18,9 +18,11 @@ RUN python3 -m venv /build \
 
 # A stage of its own, so that a change to the source rebuilds only the last layer of an image.
 FROM toolkit AS package
-COPY pyproject.toml README.md /source/
+COPY pyproject.toml setup.py README.md /source/
 COPY train /source/train
-RUN /build/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /package /source
+# A wheel builds without its native kernels if they fail to compile. An image must not.
+RUN /build/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /package /source \
+    && python3 -m zipfile --list /package/*.whl | grep -q '_kernels.*[.]so'
 
 
 FROM ${BASE_IMAGE} AS runtime
@@ -30,6 +32,9 @@ COPY container/requirements.txt /opt/tapetrain/
 RUN --mount=type=bind,from=toolkit,source=/wheels,target=/wheels \
     python3 -m venv /opt/venv \
     && pip install --no-deps --only-binary :all: --find-links /wheels --requirement /opt/tapetrain/requirements.txt
+# `serve` listens here, or on the port that a SageMaker inference pipeline names.
+EXPOSE 8080
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 # Exec form: the job is PID 1, so it gets the SIGTERM that tells it to save a checkpoint.
 ENTRYPOINT ["/opt/venv/bin/tapetrain"]
 # SageMaker passes this argument itself, but the local mode of its newer SDK does not.

@@ -16,7 +16,8 @@ for source in dist/*.whl "git+file://${checkout// /%20}"; do
     "$checkout/.venv/bin/python" -m venv venv
     # Compiling all of TensorFlow would take longer than the demo.
     venv/bin/pip install --quiet --no-compile "$source"
-    venv/bin/tapetrain demo --size 2MB --epochs 1 --output demo
+    venv/bin/tapetrain demo --size 2MB --epochs 1 --output demo | tee log
+    grep -q 'the native kernel, with' log
     test -s demo/model/000000001/saved_model.pb
     grep -q '"status": "completed"' demo/output/data/metrics.json
     rm -rf venv demo

@@ -286,6 +286,14 @@ def without_coordination_service() -> AbstractContextManager[None]:
     return patched(context(), "configure_coordination_service", lambda **_: None)
 
 
+def in_nested_function() -> bool:
+    """Whether a tf.function is being traced inside another. The bodies of loops and conditions do not count."""
+    graph, depth = tf.compat.v1.get_default_graph(), 0
+    while graph.building_function:
+        graph, depth = graph.outer_graph, depth + (not graph.is_control_flow_graph)
+    return depth > 1
+
+
 def inside_call(output: tf.Tensor) -> tf.Tensor:
     """For an output of a nested tf.function: the tensor that the function returns."""
     function = output.graph._get_function(output.op.get_attr("f").name)

@@ -6,6 +6,7 @@ from typing import Any
 from tapetrain.base import console
 from tapetrain.base.console import counted
 from tapetrain.data.examples import Examples
+from tapetrain.models import fused_layers
 from tapetrain.training import recipe
 from tapetrain.training.trainer import Trainer
 
@@ -50,6 +51,8 @@ def plan(trainer: Trainer) -> dict[str, str]:
     }:
         rows["chosen"] = recipe.spelt(choices)
     rows["device"] = trainer.runner.describe_devices()
+    if not trainer.runner.training.xla and (kernels := fused_layers.describe(trainer.steps.layers)):
+        rows["recurrent"] = kernels
     rows["batch"] = str(batching)
     steps = counted(batching.steps_per_epoch, "step")
     rows["length"] = f"{counted(trainer.settings.epochs, 'epoch')} of {steps}, shuffle={data.order.shuffle}"

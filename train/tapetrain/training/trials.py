@@ -11,7 +11,7 @@ from tapetrain import keras_compat
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
 from tapetrain.models import cudnn
-from tapetrain.models.fused_lstm import fused
+from tapetrain.models.fused_layers import fused
 from tapetrain.models.network import recurrent_states
 from tapetrain.models.own_step import inlining
 from tapetrain.training.variables import preserving

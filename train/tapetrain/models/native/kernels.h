@@ -1,0 +1,53 @@
+// What the operations in operations.c and the arithmetic in recurrent.h know of each other.
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+// The widest vector. Rows that are computed on are padded to a multiple of it.
+#define PADDING 16
+
+typedef struct {
+    float *values;
+    int64_t stride;  // From one row to the next.
+} Matrix;
+
+// One call of an LSTM or a GRU. Tensors have Keras's shapes, with the batch first.
+//
+// A step adds up four slots of `padded` values. An LSTM's are its gates. A GRU's are the candidate's part from the
+// input, the update gate, the reset gate, and the candidate's part from the state. So the kernel feeds the first
+// `width` values, and the recurrent kernel the last `width`.
+typedef struct {
+    bool is_lstm;
+    int64_t batch, steps, features, units;
+    int64_t padded, padded_features, width;
+    int64_t task_rows;  // A task is this many examples, which one thread takes through all steps.
+    const float *sequences;
+    const bool *mask;
+    Matrix kernel, recurrent_kernel;  // Padded, and transposed in the backward pass.
+    const float *bias;
+    float *records;  // For each example and step: the four slots after their activations, and the states before it.
+    // The backward pass has the gradients of these, and so reads the last states and writes the first.
+    float *first_hidden, *first_carry, *last_hidden, *last_carry;
+    float *outputs;  // NULL if only the last states are wanted.
+    float *of_sequences;
+    float *of_weights;  // For each task, 4 slots for each feature, for each unit, and for the bias.
+    float *scratch;     // For each thread.
+    int64_t scratch_size;
+} Recurrent;
+
+enum { RECORD_SLOTS = 6 };
+
+// One more vector keeps the rows of a matrix out of each other's places in the cache.
+static inline int64_t stride_for(int64_t columns) { return columns + PADDING; }
+
+static inline int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+typedef void Task(const void *work, int64_t task, int thread);
+
+typedef struct {
+    Task *recurrent_forward, *recurrent_backward;
+} Kernels;
+
+extern const Kernels avx512_kernels, avx2_kernels, baseline_kernels;

@@ -1,0 +1,118 @@
+"""Run Keras's LSTM and GRU layers through the kernel in recurrent.h, on the layers' own weights.
+
+Keras runs a loop of small operations for each time step; the kernel does a whole sequence in one.
+"""
+
+from typing import Any
+
+from tapetrain.base.runtime import keras, tf
+from tapetrain.models import masked_steps
+from tapetrain.models.native import library
+
+
+def obstacle(layer: keras.layers.LSTM | keras.layers.GRU) -> str | None:
+    """What keeps a layer off the kernel."""
+    cell, activations = layer.cell, keras.activations
+    obstacles = {
+        "own class": type(layer) not in (keras.layers.LSTM, keras.layers.GRU),
+        "activation": cell.activation is not activations.tanh or cell.recurrent_activation is not activations.sigmoid,
+        "recurrent_dropout": cell.recurrent_dropout,
+        "dropout with implementation=1": cell.dropout and cell.implementation == 1,
+        "reset_after=False": not getattr(cell, "reset_after", True),
+        "precision": cell.compute_dtype != "float32",
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def time_loop(
+    layer: keras.layers.RNN, sequences: tf.Tensor, initial_state: list[tf.Tensor], mask: Any, training: bool = False
+) -> masked_steps.LoopResult:
+    """Stands in for the layer's inner_loop."""
+    if training and layer.cell.dropout:
+        sequences *= layer.cell.get_dropout_mask(sequences[:, 0])[:, None]
+    sequences, mask = masked_steps.in_running_order(layer, sequences, mask)
+    rows, steps, units = tf.shape(sequences)[0], tf.shape(sequences)[1], layer.cell.units
+    real = tf.broadcast_to(True if mask is None else mask, [rows, steps])
+    # A GRU has no carried state. The kernel passes it through.
+    hidden, carry = (tf.broadcast_to(initial_state[index], [rows, units]) for index in (0, -1))
+    result = _operations().tapetrain_recurrent(
+        sequences, real, *_weights(layer.cell), hidden, carry, layer.return_sequences
+    )
+    states = [tf.ensure_shape(it, [sequences.shape[0], units]) for it in result[1 : 1 + len(initial_state)]]
+    if layer.return_sequences:
+        outputs = tf.ensure_shape(result.outputs, [*sequences.shape[:2], units])
+    else:
+        outputs = states[0][:, None]
+        if mask is not None:  # As the mask of a single step.
+            mask = mask[:, -1:] if layer.zero_output_for_mask else tf.reduce_any(mask, axis=1, keepdims=True)
+    if mask is None:
+        return states[0], outputs, states
+    outputs = masked_steps.as_outputs(layer, outputs, mask)
+    return outputs[:, -1], outputs, states
+
+
+def _operations() -> Any:
+    loaded = library.load()
+    assert loaded
+    return loaded.operations
+
+
+def _weights(cell: keras.Layer) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The kernel, the recurrent kernel and the bias, in the order of the slots in kernels.h."""
+    kernel, recurrent_kernel, units = *map(tf.convert_to_tensor, (cell.kernel, cell.recurrent_kernel)), cell.units
+    bias = tf.convert_to_tensor(cell.bias) if cell.use_bias else tf.zeros([4 * units])
+    if isinstance(cell, keras.layers.GRUCell):
+        kernel = tf.roll(kernel, units, axis=1)
+        if cell.use_bias:
+            of_input, of_state = tf.unstack(bias)
+            bias = tf.pad(tf.roll(of_input, units, axis=0), [[0, units]]) + tf.pad(of_state, [[units, 0]])
+    return kernel, recurrent_kernel, bias
+
+
+@tf.RegisterGradient("TapetrainRecurrent")
+def _gradient(operation: tf.Operation, *of_results: tf.Tensor | None) -> list[tf.Tensor | None]:
+    inputs, results = operation.inputs[:7], operation.outputs
+    given = [tf.zeros_like(results[index]) if of_results[index] is None else of_results[index] for index in range(3)]
+    found = _operations().tapetrain_recurrent_gradient(*inputs, results[3], *given)
+    sequences, _, *others = inputs
+    gradients = [tf.ensure_shape(it, of.shape) for it, of in zip(found[:6], (sequences, *others), strict=True)]
+    return [gradients[0], None, *gradients[1:], None]
+
+
+@tf.RegisterGradient("TapetrainRecurrentGradient")
+def _second_gradient(operation: tf.Operation, *of_gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
+    """For a gradient penalty. Those are rare, so this repeats the layer in operations that TensorFlow can derive."""
+    sequences, mask, *others, _, of_outputs, of_hidden, of_carry = operation.inputs
+    inputs, of_results = [sequences, *others], [of_outputs, of_hidden, of_carry]
+    with tf.GradientTape() as outer:
+        outer.watch([inputs, of_results])
+        with tf.GradientTape() as inner:
+            inner.watch(inputs)
+            outputs, hidden, carry = _in_standard_operations(mask, *inputs)
+            results = [outputs[:, : tf.shape(of_outputs)[1]], hidden, carry]
+            total = sum(tf.reduce_sum(it * of) for it, of in zip(results, of_results, strict=True))
+        pairs = zip(inner.gradient(total, inputs), of_gradients[:6], strict=True)
+        total = sum(tf.reduce_sum(it * of) for it, of in pairs if it is not None and of is not None)
+    of_inputs, of_given = outer.gradient(total, [inputs, of_results])
+    return [of_inputs[0], None, *of_inputs[1:], None, *of_given]
+
+
+def _in_standard_operations(mask: tf.Tensor, sequences: tf.Tensor, *weights_and_states: tf.Tensor) -> list[tf.Tensor]:
+    kernel, recurrent_kernel, bias, *first_states = weights_and_states
+    units = recurrent_kernel.shape[0]
+    unfed = 4 * units - recurrent_kernel.shape[1]
+
+    def step(states: list[tf.Tensor], given: tuple[tf.Tensor, tf.Tensor]) -> list[tf.Tensor]:
+        (hidden, carry), (inputs, real) = states, given
+        slots = tf.pad(inputs @ kernel, [[0, 0], [0, unfed]]) + tf.pad(hidden @ recurrent_kernel, [[0, 0], [unfed, 0]])
+        a, b, c, d = tf.split(slots + bias, 4, axis=1)
+        if unfed:
+            hidden = tf.sigmoid(b) * hidden + (1 - tf.sigmoid(b)) * tf.tanh(a + tf.sigmoid(c) * d)
+        else:
+            carry = tf.sigmoid(b) * carry + tf.sigmoid(a) * tf.tanh(c)
+            hidden = tf.sigmoid(d) * tf.tanh(carry)
+        pairs = zip((hidden, carry), states, strict=True)
+        return [tf.ensure_shape(tf.where(real[:, None], new, old), old.shape) for new, old in pairs]
+
+    hidden, carry = tf.scan(step, (tf.transpose(sequences, [1, 0, 2]), tf.transpose(mask)), first_states)
+    return [tf.transpose(hidden, [1, 0, 2]), hidden[-1], carry[-1]]

@@ -1,0 +1,82 @@
+// Vectors of LANES floats, their activations, and a matrix product. Each instruction set compiles its own copy.
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+
+#define AT(pointer) (*(Vector *)(pointer))
+
+INLINE Vector all(float value) { return value - (Vector){0}; }
+
+INLINE Vector where(Bits condition, Vector yes, Vector no) {
+    return (Vector)((condition & (Bits)yes) | (~condition & (Bits)no));
+}
+
+// exp(x) - 1 as 2^n * exp(r) - 1, with r small enough for a short series. NaN fails both comparisons, and so stays.
+INLINE Vector exp_minus_one(Vector x) {
+    x = where((Bits)(x > 88.0f), all(88.0f), x);
+    x = where((Bits)(x < -87.0f), all(-87.0f), x);
+    const float rounder = 0x1.8p23f + 127;  // Adding it leaves the exponent of 2^n in the lowest bits.
+    Vector rounded = x * 1.44269504f + rounder;
+    Vector n = rounded - rounder, power = (Vector)((Bits)rounded << 23);
+    Vector r = x - n * 0.693145752f - n * 1.42860682e-6f;  // ln 2 in two parts, the first of which multiplies exactly.
+    Vector tail = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
+    return power * (r + r * r * tail) + (power - 1.0f);
+}
+
+INLINE Vector sigmoid(Vector x) { return 1.0f / (exp_minus_one(-x) + 2.0f); }
+
+INLINE Vector hyperbolic_tangent(Vector x) {
+    Vector grown = exp_minus_one(x + x);
+    return grown / (grown + 2.0f);
+}
+
+// A matrix that is read one value at a time, so its transpose costs nothing.
+typedef struct {
+    const float *values;
+    int64_t row_stride, column_stride;
+} Strided;
+
+// The sums for TILE_ROWS rows of one or two vectors stay in registers. Missing rows repeat the last, and are dropped.
+INLINE void add_tile(Matrix sums, Strided left, Matrix right, int64_t rows, int64_t depth, const int vectors) {
+    Vector tile[TILE_ROWS][2] = {0};
+    for (int64_t k = 0; k < depth; k++) {
+#pragma GCC unroll 8
+        for (int row = 0; row < TILE_ROWS; row++) {
+            float factor = left.values[smaller(row, rows - 1) * left.row_stride + k * left.column_stride];
+            for (int v = 0; v < vectors; v++) tile[row][v] += factor * AT(right.values + k * right.stride + v * LANES);
+        }
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < TILE_ROWS; row++)
+        for (int v = 0; v < vectors && row < rows; v++) AT(sums.values + row * sums.stride + v * LANES) += tile[row][v];
+}
+
+// sums (rows x columns) += left (rows x depth) times right (depth x columns). `columns` is padded.
+TARGET static void add_product(Matrix sums, Strided left, Matrix right, int64_t rows, int64_t depth, int64_t columns) {
+    const int64_t cached_depth = 128;  // So much of `right` stays in the first cache. Short sums also round less.
+    for (int64_t k = 0; k < depth; k += cached_depth)
+        for (int64_t column = 0; column < columns; column += 2 * LANES)
+            for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+                Matrix to = {sums.values + row * sums.stride + column, sums.stride};
+                Matrix b = {right.values + k * right.stride + column, right.stride};
+                Strided a = left;
+                a.values += row * left.row_stride + k * left.column_stride;
+                if (columns - column > LANES)
+                    add_tile(to, a, b, rows - row, smaller(cached_depth, depth - k), 2);
+                else
+                    add_tile(to, a, b, rows - row, smaller(cached_depth, depth - k), 1);
+            }
+}
+
+INLINE void copy(float *to, const float *from, int64_t count) { memcpy(to, from, count * sizeof(float)); }
+
+INLINE void clear(float *values, int64_t count) { memset(values, 0, count * sizeof(float)); }
+
+INLINE void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) copy(to.values + row * to.stride, from.values + row * from.stride, columns);
+}
