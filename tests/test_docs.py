@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, assert_all_close, command, metrics_of, save, table
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-LOCAL_COMMANDS = {"train", "demo", "inspect", "predict"}
+LOCAL_COMMANDS = {"train", "demo", "inspect", "predict", "evaluate", "compare"}
 
 
 def blocks(page):

@@ -1,6 +1,8 @@
-"""`tapetrain predict`, against the model as TensorFlow alone loads it, and against scikit-learn."""
+"""`predict` and `evaluate`, against the job's own figures, the model as TensorFlow alone loads it, and scikit-learn."""
 
+import csv
 import json
+import os
 import re
 import shutil
 import tracemalloc
@@ -10,12 +12,14 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from support import command, fit, objects, real_archive, save, serve, table
+from support import ROOT, command, fit, metrics_of, objects, real_archive, save, serve, table
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
 from tapetrain.base.runtime import keras
 from tapetrain.formats import reading
+from tapetrain.serving.csv_text import column_names
 from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.writing import write_csv
 
 
 def rows(count, seed=0):
@@ -32,6 +36,8 @@ def rows(count, seed=0):
 
 def trained_in(factory, data, model=None, **settings):
     folder = factory.mktemp("run")
+    for split in settings.keys() & {"validation", "test"}:
+        settings[split] = save(folder / f"{split}.npz", **settings[split])
     fit(model, save(folder / "train.npz", **data), output=folder, **settings)
     return folder
 
@@ -39,7 +45,8 @@ def trained_in(factory, data, model=None, **settings):
 @pytest.fixture(scope="module")
 def many_heads(tmp_path_factory):
     data = rows(200)
-    return trained_in(tmp_path_factory, data, label_keys=list(data)[1:], positive_label={"is_ill": "no"}, epochs=5)
+    settings = {"label_keys": list(data)[1:], "positive_label": {"is_ill": "no"}, "epochs": 5}
+    return trained_in(tmp_path_factory, data, validation=rows(80, seed=2), test=rows(90, seed=3), **settings)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +61,29 @@ def tagger(tmp_path_factory):
         mixed = keras.layers.Conv1D(3, 3, padding="same", activation="softmax")(keras.layers.Embedding(9, 4)(tokens))
         return keras.Model(tokens, mixed)
 
-    return trained_in(tmp_path_factory, sentences(12), build)
+    return trained_in(tmp_path_factory, sentences(12), build, test=sentences(9))
+
+
+FORMULAS = np.array(["=1+1", "label", '@a,"b"\r+c', "-1"])
+
+
+@pytest.fixture(scope="module")
+def padded(tmp_path_factory):
+    """The model masks padding, one head has a label to ignore, and the other's scores are served unchanged."""
+
+    def build():
+        tokens = keras.Input((4,), dtype="int32")
+        steps = keras.layers.Embedding(9, 4, mask_zero=True)(tokens)
+        scores = keras.layers.Rescaling(400)(keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(steps)))
+        return keras.Model(tokens, {"tag": keras.layers.Dense(4, "softmax")(steps), "odd": scores})
+
+    def data(seed):
+        random = np.random.default_rng(seed)
+        tokens = random.integers(1, 9, (60, 4)) * (np.arange(4) < random.integers(1, 5, (60, 1)))
+        return {"X": tokens, "tag": np.where(tokens == 8, "?", FORMULAS[tokens % 4]), "odd": tokens[:, 0] % 2}
+
+    settings = {"label_keys": "tag,odd", "ignore_label": {"tag": "?"}, "outputs": {"odd": "raw"}}
+    return trained_in(tmp_path_factory, data(0), build, test=data(1), **settings)
 
 
 def sentences(count):
@@ -71,6 +100,18 @@ def predict(model, path, *flags):
 
 def printed(capsys):
     return {name: float(value) for name, value in re.findall(r"(\w+)=(\S+);", capsys.readouterr().out)}
+
+
+def evaluate(capsys, model, path, *flags):
+    capsys.readouterr()
+    assert command("evaluate", model, path, "--json", *flags) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def csv_columns(model, path, *flags):
+    assert command("predict", model, path, "--output", "predictions.CSV", *flags) == 0
+    with open("predictions.CSV", newline="") as file:
+        return {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
 
 
 def assert_close(found, expected):
@@ -110,6 +151,119 @@ def test_labels_that_do_not_suit_cost_only_their_own_metrics(many_heads, capsys)
     out, err = capsys.readouterr()
     assert set(re.findall(r"(\w+)_(?:accuracy|rmse)=", out)) == {"is_ill"}
     assert set(re.findall(r"The head '(\w+)' is not scored", err)) == {"grade", "tags", "hot", "size"}
+
+
+@pytest.mark.parametrize("name", ["many_heads", "tagger", "padded"])
+def test_evaluate_gives_the_jobs_own_test_metrics_and_writes_nothing(name, request, capsys):
+    run = request.getfixturevalue(name)
+    final, files = metrics_of(run)["final"], sorted(run.rglob("*"))
+    expected = {key[5:]: it for key, it in final.items() if key.startswith("test_") and not key.endswith("loss")}
+    found = evaluate(capsys, run, run / "test.npz", "--batch-size", 32)
+    assert expected
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-6)
+    assert (sorted(run.rglob("*")), os.listdir()) == (files, [])
+
+
+@pytest.mark.parametrize("given", ["0.55", "best"])
+def test_a_threshold_moves_the_labels_and_the_counts_but_not_the_areas(many_heads, capsys, given):
+    path, data = many_heads / "test.npz", rows(90, seed=3)
+    thresholds = metrics_of(many_heads)["thresholds"] if given == "best" else {"is_ill": 0.55, "tags": 0.55}
+    found, values = predict(many_heads, path, "--threshold", given), printed(capsys)
+    ill, tags = (found[name].astype(float) > thresholds[name] for name in ("is_ill", "tags"))
+    assert (tags != (found["tags"] > 0.5)).any()
+    np.testing.assert_array_equal(found["is_ill_label"], np.where(ill[:, 0], "no", "yes"))
+    np.testing.assert_array_equal(found["tags_label"], tags)
+    expected = {
+        "is_ill_recall": reference.recall_score(data["is ill"] == "no", ill),
+        "tags_f1": reference.f1_score(data["tags"], tags, average="micro"),
+        "tags_roc_auc": metrics_of(many_heads)["final"]["test_tags_roc_auc"],
+    }
+    assert {name: values[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert evaluate(capsys, many_heads, path, "--threshold", given) == pytest.approx(values, rel=1e-5)
+
+
+def test_a_threshold_that_cannot_apply_is_refused(one_head, capsys):
+    stored = ROOT / "tests/stored/model-v1"
+    old = shutil.copytree(one_head / "model/000000001", Path("old"))
+    manifest = json.loads((old / "assets.extra/tapetrain.json").read_text())
+    del manifest["thresholds"]
+    (old / "assets.extra/tapetrain.json").write_text(json.dumps(manifest))
+    for model, given, words in (
+        (old, "best", "holds no best threshold for 'y'"),
+        (stored, "0.3", "this model has none"),
+        *((one_head, it, "neither a number from 0 to 1 nor best") for it in ("1.5", "nan", "high")),
+    ):
+        assert command("evaluate", model, one_head / "train.npz", "--threshold", given) == 2
+        assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [
+        ({}, "has no labels to score against: no array 'is ill'"),
+        ({"grade": np.arange(2)}, "the arrays differ in length"),
+        ({"grade": np.full(9, 7)}, "has the label 7"),
+        ({"hot": np.zeros((9, 3))}, "exactly one 1"),
+    ],
+)
+def test_evaluate_fails_where_predict_would_only_warn(many_heads, capsys, labels, words):
+    assert command("evaluate", many_heads, save("new.npz", X=rows(9)["X"], **labels)) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_evaluate_scores_the_heads_that_have_labels_and_names_the_others(many_heads, capsys):
+    assert command("evaluate", many_heads, save("new.npz", X=rows(9)["X"], **{"is ill": ["no"] * 9})) == 0
+    out, err = capsys.readouterr()
+    assert "no array 'grade', 'tags', 'hot', 'size'" in err
+    assert re.search(r"Scored 9 examples.*is_ill_roc_auc +undefined", out, re.DOTALL)
+
+
+def test_the_csv_holds_exactly_what_the_npz_does_with_the_ids_of_every_shard(many_heads):
+    ids = ["a", "ü", "007", "a much longer one", 'with "quotes",\nand a line']
+    save("shards/1.npz", X=rows(5)["X"][:2], id=ids[:2], big=[2**62 + 1, -3], size=[1, 2])
+    save("shards/2.npz", X=rows(5)["X"][2:], id=objects(ids[2:]), big=[4, 5, 6], size=[3, 4, 5])
+    arrays, columns = (
+        read(many_heads, "shards", "--id-key", "id", "--batch-size", 3) for read in (predict, csv_columns)
+    )
+    assert arrays["id"].tolist() == columns["id"] == ids
+    assert " ".join(columns) == (
+        "id grade_10 grade_20 grade_30 grade_label hot_0 hot_1 hot_2 hot_label is_ill is_ill_label size "
+        "tags_0 tags_1 tags_2 tags_label_0 tags_label_1 tags_label_2"
+    )
+    cells = iter(columns.values())
+    for values in arrays.values():
+        for expected in values.reshape(5, -1).T:
+            np.testing.assert_array_equal(np.array(next(cells)).astype(values.dtype), expected)
+    assert csv_columns(many_heads, "shards", "--id-key", "big")["big"][:2] == [str(2**62 + 1), "-3"]
+    named_like_a_head = predict(many_heads, "shards", "--id-key", "size")
+    assert named_like_a_head["size_"].tolist() == [1, 2, 3, 4, 5]
+    assert_close(named_like_a_head["size"], arrays["size"])
+
+
+def test_no_text_in_a_csv_is_a_formula(padded, capsys):
+    ids = [b"=A1", b" +A1", b"\tA1", b"-2+3", b"-2.5e3", b"a=1", b"a\r=1", b"\xff"]
+    path = save("new.npz", X=np.arange(32).reshape(8, 4) % 9, **{"=id": ids})
+    columns, arrays = csv_columns(padded, path, "--id-key", "=id"), predict(padded, path)
+    assert columns["'=id"] == ["'=A1", "' +A1", "'\tA1", "'-2+3", "-2.5e3", "a=1", "a\r=1", r"\xff"]
+    safe = {"=1+1": "'=1+1", "label": "label", FORMULAS[2]: f"'{FORMULAS[2]}", "-1": "-1"}
+    labels = [columns[f"tag_label_{step}"] for step in range(4)]
+    assert labels == [[safe[label] for label in step] for step in arrays["tag_label"].T]
+    assert any(cell.startswith("'") for step in labels for cell in step)
+    assert_close(np.float32(columns["tag_2_=1+1"]), arrays["tag"][:, 2, 1])
+    assert "would run as a formula" in capsys.readouterr().err
+
+
+def test_a_class_named_label_gets_a_column_of_its_own():
+    head = Head("y", "multiclass", 2, ("label", "label_"))
+    assert column_names({"y": (2,), "y_label": ()}, {"y": head}) == ["y_label_", "y_label__", "y_label"]
+
+
+def test_ids_follow_examples_of_different_lengths_which_fit_no_csv(tagger, capsys):
+    path = save("new.npz", **sentences(9), id=np.arange(9) * 3)
+    assert predict(tagger, path, "--id-key", "id", "--batch-size", 4)["id"].tolist() == list(range(0, 27, 3))
+    assert command("predict", tagger, path, "--output", "p.csv") == 2
+    assert "they fit no table" in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["new.npz", "predictions.npz"]
 
 
 def test_shards_keep_their_order_however_they_were_saved(one_head, capsys, monkeypatch):
@@ -178,6 +332,16 @@ def test_titanic_passengers_without_labels():
     assert found["targets_label"].tolist() == [int(chance > 0.5) for (chance,) in found["targets"]]
 
 
+def test_a_csv_is_written_as_the_rows_arrive():
+    def rows_so_far():
+        for done in range(4):
+            assert sum(path.stat().st_size for path in Path().iterdir()) >= done * 30_000
+            yield {"y": np.full((10_000, 1), 0.25, np.float32)}
+
+    write_csv(Path("p.csv"), rows_so_far(), {})
+    assert Path("p.csv").read_bytes() == b"y\n" + b"0.25\n" * 40_000
+
+
 def test_memory_does_not_follow_the_data(one_head):
     np.savez_compressed("big.npz", X=np.zeros((1_500_000, 5)))  # 60 MB in, and 18 MB out.
     tracemalloc.start()
@@ -201,6 +365,11 @@ def test_memory_does_not_follow_the_data(one_head):
         (table(), ["--label-keys", "truth"], "has no array 'truth'"),
         (table(), ["--output", "new.npz"], "would replace or join the data"),
         (table(), ["--output", "."], "is a folder"),
+        (table(), ["--output", "p.json"], "End it in .npz or .csv"),
+        (table(), ["--output", "p.csv.gz"], "End it in .npz or .csv"),
+        (table(), ["--id-key", "id"], "has no array 'id' for --id-key"),
+        (table() | {"id": np.arange(3)}, ["--id-key", "id"], "'id' has 3"),
+        (table() | {"id": np.ones((40, 2, 2))}, ["--id-key", "id"], "an id is one value or a row of them"),
     ],
 )
 def test_a_mistake_is_named_and_the_earlier_output_stays(one_head, capsys, arrays, flags, words):

@@ -18,7 +18,7 @@ from tapetrain.base import earlier_runs, job_files
 from tapetrain.base.folders import Output
 from tapetrain.report.tensorboard import TensorBoard
 from tapetrain.serving.export import Exporter
-from tapetrain.serving.writing import writing_npz
+from tapetrain.serving.writing import write_npz
 from tapetrain.training import fine_tuning
 
 OUTPUT = Output.under(Path("out"))
@@ -138,8 +138,7 @@ def test_predictions_go_through_a_pipe_a_device_and_a_link():
     with ThreadPoolExecutor() as pool:
         piped = pool.submit(Path("pipe").read_bytes)
         for path in map(Path, ("pipe", "link", os.ttyname(descriptors[1]))):
-            with writing_npz(path) as arrays:
-                arrays["y"].add(np.arange(3))
+            write_npz(path, [{"y": np.arange(3)}], None)
     assert os.read(descriptors[0], 2) == b"PK"
     for descriptor in descriptors:
         os.close(descriptor)

@@ -43,9 +43,12 @@ class HeadOutput:
 
     def mask(self, output: tf.Tensor, target: tf.Tensor) -> tf.Tensor | None:
         """Which labels count: those that are neither masked by the model nor ignored. None if all do."""
+        return both(self.models_mask(output), self.not_ignored(target))
+
+    def models_mask(self, output: tf.Tensor) -> tf.Tensor | None:
         mask = keras_compat.mask_of(output)
         fits = mask is not None and self.head.positions and mask.shape.rank == 1 + len(self.head.positions)
-        return both(tf.cast(mask, tf.bool) if fits else None, self.not_ignored(target))
+        return tf.cast(mask, tf.bool) if fits else None
 
     def not_ignored(self, target: tf.Tensor) -> tf.Tensor | None:
         if self.head.ignored is None:

@@ -1,32 +1,75 @@
-"""The `predict` command."""
+"""The commands that use an exported model."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tapetrain.base.names import SPLITS
+from tapetrain.settings import parse_settings
+
+
+def _threshold(text: str) -> float | str:
+    if text == "best":
+        return text
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise ValueError(f"{text!r} is neither a number from 0 to 1 nor best.")
+
+
+_THRESHOLD: dict[str, Any] = {
+    "type": _threshold,
+    "metavar": "T|best",
+    "help": "A probability above it is a positive. best is the one that the job chose. Default: 0.5.",
+}
+_MODEL_AND_DATA = [
+    click.argument("model_dir", type=Path, metavar="MODEL"),
+    click.argument("path", type=Path),
+    click.option("--split", type=click.Choice(SPLITS), help="The part to read, of several in PATH. Default: test."),
+    click.option("--input-keys", metavar="KEYS", help="The model's input arrays, if not named as in training."),
+    click.option("--label-keys", metavar="KEYS", help="The arrays to score against, one per head; [] for none."),
+    click.option("--threshold", **_THRESHOLD),
+    click.option("--batch-size", type=click.IntRange(1), help="The most examples in one call. Default: by their size."),
+    click.option("--scratch-dir", metavar="DIR", help="Where arrays both deflated and in Fortran order are inflated."),
+]
+
+
+def _taking_model_and_data(command: Callable) -> Callable:
+    for parameter in reversed(_MODEL_AND_DATA):
+        command = parameter(command)
+    return command
 
 
 @click.command()
-@click.argument("model_dir", type=Path)
-@click.argument("path", type=Path)
-@click.option("--output", type=Path, required=True, metavar="FILE.npz", help="Where the predictions go.")
-@click.option("--split", type=click.Choice(SPLITS), help="The part to read, where PATH holds several. Default: test.")
-@click.option("--input-keys", metavar="KEYS", help="The arrays for the model's inputs, if not named as in training.")
-@click.option("--label-keys", metavar="KEYS", help="The arrays to score against, one per head; [] for none.")
-@click.option("--batch-size", type=click.IntRange(1), help="The most examples in one call. Default: by their size.")
-@click.option("--scratch-dir", metavar="DIR", help="Where arrays both deflated and in Fortran order are inflated.")
+@click.option("--output", type=Path, required=True, metavar="FILE", help="Where the predictions go: .npz or .csv.")
+@click.option("--id-key", metavar="KEY", help="An array of ids, which is written beside the predictions.")
+@_taking_model_and_data
 def predict(
-    model_dir: Path, path: Path, output: Path, split: str | None, batch_size: int | None, **given: str | None
+    model_dir: Path, path: Path, output: Path, split: str | None, threshold: Any, id_key: str | None, **given: Any
 ) -> None:
     """Stream the archives at PATH through an exported model, and score it if they hold labels.
 
-    MODEL_DIR is a run's output folder, its model/ folder, or model/000000001.
+    MODEL is a run's output folder, its model/ folder, or model/000000001.
     """
     from tapetrain.serving import prediction
-    from tapetrain.settings import parse_settings
 
-    prediction.run(model_dir, path, output, split, parse_settings({**given, "batch_size": batch_size}))
+    prediction.run(model_dir, path, output, split, parse_settings(given), threshold, id_key)
 
 
-COMMANDS: list[click.Command] = [predict]
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the metrics as JSON, by name.")
+@_taking_model_and_data
+def evaluate(model_dir: Path, path: Path, split: str | None, threshold: Any, as_json: bool, **given: Any) -> None:
+    """Score an exported model on the labelled archives at PATH. No file is written.
+
+    MODEL is a run's output folder, its model/ folder, or model/000000001.
+    """
+    from tapetrain.serving import evaluation
+
+    evaluation.run(model_dir, path, split, parse_settings(given), threshold, as_json)
+
+
+COMMANDS: list[click.Command] = [predict, evaluate]

@@ -21,8 +21,8 @@ from tapetrain.models import cudnn
 from tapetrain.models.network import Network, operations
 from tapetrain.models.served_model import ServedModel
 from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.signatures import MASK, MASKS_SIGNATURE, REST_SIGNATURE
 
-REST_SIGNATURE = "serving_rest"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 _NEARLY_FULL_BYTES = 2**16
 
@@ -53,6 +53,8 @@ class Exporter:
             self._add_endpoint(REST_SIGNATURE, self.network, signature | widened)
         for name, part in served.parts.items():
             self._add_endpoint(name, part, part.signature)
+        if any(head.positions for head in heads.values()):
+            self._add_masks_endpoint()
 
     def _add_endpoint(self, name: str, network: Network, signature: dict[str, tf.TensorSpec]) -> None:
         @tf.function(autograph=False)
@@ -64,6 +66,20 @@ class Exporter:
         with blaming("The model cannot be exported"):
             serve.get_concrete_function(signature)
         self._archive.add_endpoint(name, serve)
+
+    def _add_masks_endpoint(self) -> None:
+        """So that `evaluate` leaves out the positions that the job's metrics do."""
+
+        @tf.function(autograph=False)
+        def with_masks(tapetrain_request: dict) -> dict:
+            with cudnn.switched_off(self._layers):
+                outputs = self.network(tapetrain_request, training=False)
+            masks = {name: self.served.heads[name].models_mask(outputs[name]) for name in self.manifest.heads}
+            return self.served.served(outputs) | {name + MASK: it for name, it in masks.items() if it is not None}
+
+        traced = with_masks.get_concrete_function(self.network.signature)
+        if any(name.endswith(MASK) for name in traced.structured_outputs):
+            self._archive.add_endpoint(MASKS_SIGNATURE, with_masks)
 
     def check(self) -> None:
         """Export and reload the model before training, to find out now whether it serves."""

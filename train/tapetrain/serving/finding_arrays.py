@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
@@ -18,22 +19,39 @@ from tapetrain.serving.manifest import Manifest
 from tapetrain.settings import Settings
 
 
-def find_examples(path: Path, manifest: Manifest, split: str | None, settings: Settings) -> Examples:
-    """Give the examples under the model's names, with labels for the heads that have them."""
+class FoundData(NamedTuple):
+    examples: Examples  # Under the model's names, with labels for the heads that have them.
+    ids: Column | None  # One row per example.
+
+
+def find_data(
+    path: Path,
+    manifest: Manifest,
+    split: str | None,
+    settings: Settings,
+    *,
+    id_key: str | None = None,
+    needs_labels: bool = False,
+) -> FoundData:
     wanted = _spellings(manifest.inputs, manifest.keys, settings.input_keys, INPUT_NAMES, "--input-keys")
     archives = _part(path, [key for keys in wanted.values() for key in keys], split)
     inputs = _input_keys(archives[0], wanted)
     labels = _label_keys(archives[0], manifest, settings.label_keys)
+    if needs_labels:
+        _check_labelled(archives[0], manifest, labels)
+    ids = None if id_key is None else _id_key(archives[0], id_key)
     try:
-        examples = _open(archives, inputs, labels)
+        found = _open(archives, inputs, labels, ids)
     except InputError as error:
-        if not labels or settings.label_keys:
+        if not labels or settings.label_keys or needs_labels:
             raise
-        examples = _open(archives, inputs, {})  # If the inputs are at fault, this says so.
+        found = _open(archives, inputs, {}, ids)  # If the inputs or the ids are at fault, this says so.
         console.warn(f"The labels are not used. {error}")
-    for name, column in examples.inputs.items():
+    for name, column in found.examples.inputs.items():
         _check_shapes(name, column, manifest.inputs[name])
-    return examples
+    if found.ids and (found.ids.ragged or len(found.ids.shape) > 1):
+        raise InputError(f"{found.ids.origin} has rows of {found.ids.shape}, but an id is one value or a row of them.")
+    return found
 
 
 def _spellings(
@@ -85,6 +103,23 @@ def _label_keys(archive: Archive, manifest: Manifest, given: tuple[str, ...] | N
     return {name: key for name, key in found.items() if key is not None}
 
 
+def _check_labelled(archive: Archive, manifest: Manifest, labels: dict[str, str]) -> None:
+    missing = console.some(manifest.keys[name] for name in manifest.heads if name not in labels)
+    if not labels:
+        raise InputError(
+            f"{archive.path} has no labels to score against: no array {missing}. It holds {archive.listing()}. "
+            "Name the labels with --label-keys, or use predict."
+        )
+    if missing:
+        console.warn(f"{archive.path} has no array {missing}, so only the other heads are scored.")
+
+
+def _id_key(archive: Archive, given: str) -> str:
+    if (key := _first_held(archive, [given])) is None:
+        raise InputError(f"{archive.path} has no array {given!r} for --id-key. It holds {archive.listing()}.")
+    return key
+
+
 def _first_held(archive: Archive, keys: Iterable[str]) -> str | None:
     for key in keys:
         with suppress(MissingKey):
@@ -92,14 +127,16 @@ def _first_held(archive: Archive, keys: Iterable[str]) -> str | None:
     return None
 
 
-def _open(archives: list[Archive], inputs: dict[str, str], labels: dict[str, str]) -> Examples:
-    examples = open_examples(SplitFiles(archives, Keys(tuple(inputs.values()), tuple(labels.values()))))
-    by_key = {column.key: column for column in examples.columns}
-    return replace(
-        examples,
+def _open(archives: list[Archive], inputs: dict[str, str], labels: dict[str, str], ids: str | None) -> FoundData:
+    beside_inputs = (*labels.values(), *([] if ids is None else [ids]))  # Ids are read as labels are.
+    opened = open_examples(SplitFiles(archives, Keys(tuple(inputs.values()), beside_inputs)))
+    by_key = {column.key: column for column in opened.columns}
+    examples = replace(
+        opened,
         inputs={name: by_key[key] for name, key in inputs.items()},
         labels={name: by_key[key] for name, key in labels.items()},
     )
+    return FoundData(examples, None if ids is None else by_key[ids])
 
 
 def _check_shapes(name: str, column: Column, expected: Input) -> None:

@@ -1,6 +1,7 @@
 """One run of `predict`, from top to bottom."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -8,99 +9,72 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.job_files import KERAS_FILE
-from tapetrain.data.batching import Batching, automatic_limit
-from tapetrain.data.examples import Examples
-from tapetrain.data.loader import Loader
-from tapetrain.data.order import Order
-from tapetrain.data.readers import BatchFormat, ScannedColumn
+from tapetrain.data.readers import ScannedColumn
 from tapetrain.formats.columns import Column
 from tapetrain.metrics.scorer import pairs
 from tapetrain.metrics.sums import Arrays
-from tapetrain.serving.finding_arrays import find_examples
-from tapetrain.serving.labels import LabelScorer, predicted_labels
+from tapetrain.serving.answers import Answer, batches_of_answers, load
+from tapetrain.serving.finding_arrays import find_data
+from tapetrain.serving.labels import Threshold, choose_thresholds, describe_thresholds, unused_name, with_labels
 from tapetrain.serving.manifest import Manifest, find_version
-from tapetrain.serving.writing import writing_npz
+from tapetrain.serving.scoring import LabelScorer
+from tapetrain.serving.writing import is_csv, write_csv, write_npz
 from tapetrain.settings import Settings
 
 
-def run(model_dir: Path, path: Path, output: Path, split: str | None, settings: Settings) -> None:
+def run(
+    model_dir: Path,
+    path: Path,
+    output: Path,
+    split: str | None,
+    settings: Settings,
+    threshold: Threshold,
+    id_key: str | None,
+) -> None:
+    as_csv = is_csv(output)
     version = find_version(model_dir)
     manifest = Manifest.read(version)
-    examples = find_examples(path, manifest, split, settings)
+    thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
+    examples, ids = find_data(path, manifest, split, settings, id_key=id_key)
     _check_output(output, path, version)
-    with console.progress("Loading the model"):
-        # TensorFlow takes seconds to import, so mistakes in the paths and the keys are found first.
-        from tapetrain.serving.served import Served
-
-        model = Served(version, manifest.inputs)
-    # Outputs count too: 100,000 classes outweigh most inputs.
-    example_bytes = examples.example_bytes + model.output_bytes(_longest(examples, manifest))
-    most = settings.batch_size if isinstance(settings.batch_size, int) else automatic_limit(example_bytes, on_gpu=False)
-    most = model.rows or most
-    format = BatchFormat(manifest.inputs, manifest.heads)
-    loader = Loader(examples, format, Order(len(examples)), Batching(len(examples), most, most))
-    scorer = LabelScorer(manifest.heads, examples.labels)
+    model = load(version, manifest, with_masks=bool(examples.labels))
+    scorer = LabelScorer(manifest.heads, model.outputs, examples.labels, thresholds, strict=False)
     try:
-        with (
-            console.progress("Predicting", len(examples), "examples") as progress,
-            writing_npz(output, settings.scratch_dir) as arrays,
-        ):
-            for answer in _answers(model, loader, scorer, settings.scratch_dir):
-                for name, rows in answer.items():
-                    arrays[name].add(rows)
-                progress.advance(len(rows))
+        with closing(batches_of_answers(model, manifest, examples, settings)) as batches:
+            rows = (with_labels(outputs, manifest.heads, thresholds) for outputs in _in_order(batches, scorer))
+            table = _with_ids(rows, ids, settings.scratch_dir) if ids else rows
+            if as_csv:
+                written = write_csv(output, table, manifest.heads)
+            else:
+                written = write_npz(output, table, settings.scratch_dir)
     except OSError as error:
         raise JobError(f"Cannot write {output}: {error.strerror}.") from None
-    members = {name: array.describe(name) for name, array in arrays.items()}
-    console.table(f"Wrote predictions for {len(examples):,} examples to {output}", members)
+    title = f"Wrote predictions for {console.counted(len(examples), 'example')} to {output}"
+    console.table(title + describe_thresholds(thresholds), written)
     if values := scorer.values():
         console.verbatim(pairs(values))
 
 
-def _answers(
-    model: Callable[[Arrays], Arrays], loader: Loader, scorer: LabelScorer, scratch_dir: str | None
-) -> Iterator[Arrays]:
-    """Give the outputs and the labels that they stand for, a few examples at a time and in the examples' order."""
-    examples = loader.examples
-    inputs = {name: ScannedColumn(column, scratch_dir, finite=True) for name, column in examples.inputs.items()}
-    labels = {name: ScannedColumn(column, scratch_dir, finite=False) for name, column in examples.labels.items()}
-
-    def answer(rows: np.ndarray) -> Arrays:
-        request = {name: column.take(rows) for name, column in inputs.items()}
-        for name, values in request.items():
-            _check_fits(examples.inputs[name], rows, values, loader.format.input_dtype(name))
-        outputs = model(request)
-        for name, column in labels.items():
-            scorer.add(name, column.take(rows), outputs[name])
-        return outputs | predicted_labels(loader.format.heads, outputs)
-
-    for step in range(loader.batching.steps_per_epoch):
-        answers = {micro.positions: answer(np.array(micro.positions)) for micro in loader.micro_batches(0, step)}
+def _in_order(batches: Iterable[list[Answer]], scorer: LabelScorer) -> Iterator[Arrays]:
+    """Score the outputs, and give them a few examples at a time."""
+    for answers in batches:
+        for answer in answers:
+            scorer.add(answer)
         if len(answers) == 1:
-            yield from answers.values()
+            yield answers[0].outputs
             continue
-        # Requests are unpadded, so examples were grouped by their shape.
-        by_row = {row: (outputs, index) for rows, outputs in answers.items() for index, row in enumerate(rows)}
+        by_row = {row: (answer.outputs, index) for answer in answers for index, row in enumerate(answer.rows)}
         for _, (outputs, index) in sorted(by_row.items()):
             yield {name: values[index : index + 1] for name, values in outputs.items()}
 
 
-def _check_fits(column: Column, rows: np.ndarray, values: np.ndarray, dtype: np.dtype) -> None:
-    if dtype.kind == "f" or np.can_cast(values.dtype, dtype):
-        return
-    with np.errstate(invalid="ignore"):
-        changed = np.argwhere(values.astype(dtype) != values)
-    if len(changed):
-        raise InputError(
-            f"{column.locate(int(rows[changed[0, 0]]))} holds {values[tuple(changed[0])]}, but the model takes "
-            f"{dtype}. Save the values as they were in training, unscaled."
-        )
-
-
-def _longest(examples: Examples, manifest: Manifest) -> int:
-    """The greatest of the sizes that the model leaves open."""
-    sizes = (zip(manifest.inputs[name].shape, it.largest, strict=True) for name, it in examples.inputs.items())
-    return max((found for pairs in sizes for fixed, found in pairs if fixed is None), default=1)
+def _with_ids(table: Iterable[Arrays], ids: Column, scratch_dir: str | None) -> Iterator[Arrays]:
+    scanned, done = ScannedColumn(ids, scratch_dir, finite=False), 0
+    for arrays in table:
+        rows = done + np.arange(len(next(iter(arrays.values()))))
+        # Each shard's text has a width of its own, and the column's type holds them all.
+        yield {unused_name(ids.key, arrays): scanned.take(rows).astype(ids.dtype)} | arrays
+        done += len(rows)
 
 
 def _check_output(output: Path, path: Path, version: Path) -> None:

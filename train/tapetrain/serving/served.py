@@ -1,6 +1,7 @@
 """An exported model, called through the signature that TensorFlow Serving calls."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +10,22 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError, first_line
 from tapetrain.base.inputs import Input
 from tapetrain.base.runtime import quietly, tf
+from tapetrain.serving.signatures import DEFAULT_SIGNATURE, MASK, MASKS_SIGNATURE
 
 
 class Served:
-    def __init__(self, version: Path, inputs: dict[str, Input]) -> None:
+    def __init__(self, version: Path, inputs: dict[str, Input], with_masks: bool = False) -> None:
+        """`with_masks` adds the output HEAD/mask for each head whose positions the model masks."""
         self._inputs = inputs
         try:
             with quietly():
                 self._loaded = tf.saved_model.load(str(version))  # Kept, because it owns the variables.
         except Exception as error:
             raise InputError(f"Cannot load the model in {version} ({first_line(error)}). Copy it again.") from None
-        self._serve = self._loaded.signatures["serving_default"]
-        self.rows = next(iter(self._serve.structured_input_signature[1].values())).shape[
-            0
-        ]  # Fixed for a stateful model.
+        signatures = self._loaded.signatures
+        self._serve = signatures[MASKS_SIGNATURE if with_masks and MASKS_SIGNATURE in signatures else DEFAULT_SIGNATURE]
+        first_input = next(iter(self._serve.structured_input_signature[1].values()))
+        self.rows: int | None = first_input.shape[0]  # Fixed for a stateful model.
         self._shapes = {}
         for name, output in sorted(self._serve.structured_outputs.items()):
             if output.shape.rank == 0:
@@ -30,8 +33,14 @@ class Served:
             else:
                 self._shapes[name] = output.shape
 
-    def output_bytes(self, longest: int) -> int:
-        """Of one example, if each size that varies is `longest`."""
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in self._shapes if not name.endswith(MASK)]
+
+    def output_bytes(self, input_shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """Of one example, if each size that varies is as large as the largest that the inputs leave open."""
+        sizes = (zip(self._inputs[name].shape, shape, strict=True) for name, shape in input_shapes.items())
+        longest = max((found for pairs in sizes for fixed, found in pairs if fixed is None), default=1)
         return 4 * sum(math.prod(size or longest for size in shape[1:]) for shape in self._shapes.values() if shape)
 
     def __call__(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

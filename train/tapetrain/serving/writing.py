@@ -1,19 +1,38 @@
-"""Write an .npz file from rows that arrive a few at a time."""
+"""Write predictions that arrive a few rows at a time, as .npz or as CSV."""
 
 import math
 import tempfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
 
+from tapetrain.base import console
+from tapetrain.base.errors import InputError
 from tapetrain.base.folders import replacing
+from tapetrain.base.heads import Head
 from tapetrain.formats.reading import CHUNK_BYTES
+from tapetrain.metrics.sums import Arrays
+from tapetrain.serving.csv_text import CsvText, column_names
+
+_OTHER_FORMATS = {
+    *("tsv", "txt", "json", "jsonl", "ndjson", "yaml", "yml", "xml", "html", "md", "xls", "xlsx", "ods"),
+    *("npy", "parquet", "pq", "feather", "arrow", "orc", "avro", "h5", "hdf5", "nc", "mat", "zarr", "db", "sqlite"),
+    *("pkl", "pickle", "joblib", "pt", "safetensors", "tfrecord", "tfrecords", "gz", "bz2", "xz", "zst", "tar", "tgz"),
+}
+
+
+def is_csv(path: Path) -> bool:
+    """Else it is .npz, as for a device or a name without a known suffix."""
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix in _OTHER_FORMATS:
+        raise InputError(f"--output {path} names a format that predict does not write. End it in .npz or .csv.")
+    return suffix == "csv"
 
 
 class GrowingArray:
@@ -52,23 +71,52 @@ class GrowingArray:
                 member.write(self._file.read(min(CHUNK_BYTES, size - done)))
 
 
-@contextmanager
-def writing_npz(path: Path, scratch_dir: str | None = None) -> Iterator[dict[str, GrowingArray]]:
-    """Give an array for any name. The file appears, whole, only if the block ends without an error."""
-    with ExitStack() as files:
-        target: Any
-        folder: Path | str | None
-        if path.is_fifo() or path.is_char_device():
-            stream = files.enter_context(path.open("wb"))
+def write_npz(path: Path, answers: Iterable[Arrays], scratch_dir: str | None) -> dict[str, str]:
+    """Give a description of each member."""
+    with _opened(path) as file, ExitStack() as files:
+        target: Any = file
+        folder: Path | str | None = path.resolve().parent
+        if _is_stream(path):
             # Without seek and tell, which /dev/null answers wrongly, zipfile writes from front to back.
-            target, folder = SimpleNamespace(write=stream.write, flush=stream.flush), scratch_dir
-        else:
-            path = path.resolve()  # A link stays a link.
-            target, folder = files.enter_context(replacing(path)), path.parent
-        archive = files.enter_context(zipfile.ZipFile(target, "w"))
+            target, folder = SimpleNamespace(write=file.write, flush=file.flush), scratch_dir
         arrays: dict[str, GrowingArray] = defaultdict(
             lambda: GrowingArray(files.enter_context(tempfile.TemporaryFile(dir=folder)))
         )
-        yield arrays
-        for name, array in arrays.items():
-            array.copy_to(archive, name)
+        for answer in answers:
+            for name, rows in answer.items():
+                arrays[name].add(rows)
+        with zipfile.ZipFile(target, "w") as archive:
+            for name, array in arrays.items():
+                array.copy_to(archive, name)
+    return {name: array.describe(name) for name, array in arrays.items()}
+
+
+def write_csv(path: Path, answers: Iterable[Arrays], heads: dict[str, Head]) -> dict[str, str]:
+    """Give a description of the columns."""
+    text, first_shapes = CsvText(), None
+    with _opened(path) as file:
+        for answer in answers:
+            shapes = {name: rows.shape[1:] for name, rows in answer.items()}
+            if first_shapes is None:
+                first_shapes, names = shapes, column_names(shapes, heads)
+                file.writelines(text.lines({"header": np.array([names])}))
+            if shapes != first_shapes:
+                raise InputError("The outputs differ in size between examples, so they fit no table. Write an .npz.")
+            file.writelines(text.lines(answer))
+    if text.guarded:
+        console.warn(
+            f"A ' now stands before {console.counted(text.guarded, 'text')} that a spreadsheet would run as a formula. "
+            "An .npz keeps text exactly."
+        )
+    return {"columns": console.some(names)}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """A file appears, whole, only if the block ends without an error. A link stays a link."""
+    with nullcontext(path) if _is_stream(path) else replacing(path.resolve()) as target, target.open("wb") as file:
+        yield file
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()

@@ -1,0 +1,44 @@
+"""One run of `evaluate`, from top to bottom."""
+
+import json
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+from tapetrain.base import console
+from tapetrain.base.errors import InputError
+from tapetrain.serving.answers import batches_of_answers, load
+from tapetrain.serving.finding_arrays import find_data
+from tapetrain.serving.labels import Threshold, choose_thresholds, describe_thresholds
+from tapetrain.serving.manifest import Manifest, find_version
+from tapetrain.serving.scoring import LabelScorer
+from tapetrain.settings import Settings
+
+
+def run(
+    model_dir: Path, path: Path, split: str | None, settings: Settings, threshold: Threshold, as_json: bool
+) -> None:
+    version = find_version(model_dir)
+    manifest = Manifest.read(version)
+    if not manifest.heads:
+        raise InputError(
+            f"The model in {version} has no head that the built-in metrics can score: it was trained without labels, "
+            "or on labels that only its own loss reads. predict gives its outputs."
+        )
+    thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
+    examples = find_data(path, manifest, split, settings, needs_labels=True).examples
+    model = load(version, manifest, with_masks=True)
+    scorer = LabelScorer(manifest.heads, model.outputs, examples.labels, thresholds, strict=True)
+    with closing(batches_of_answers(model, manifest, examples, settings)) as batches:
+        for answer in chain.from_iterable(batches):
+            scorer.add(answer)
+    values = scorer.values()
+    if as_json:
+        print(json.dumps(values, indent=2))
+    else:
+        title = f"Scored {console.counted(len(examples), 'example')} of {path}{describe_thresholds(thresholds)}"
+        console.table(title, {name: _figure(value) for name, value in values.items()})
+
+
+def _figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
