@@ -24,9 +24,8 @@ jobs:
       - run: >
           tapetrain pipeline --start --name on-push --image "$IMAGE" --role "$ROLE"
           --train "s3://$BUCKET/data/" --output "s3://$BUCKET/runs" --validation-split 0.1 --epochs 20
-          --gate 'val_accuracy>=0.9' --register tapetrain --serving-image "$SERVING_IMAGE"
+          --gate 'val_accuracy>=0.9' --register tapetrain
         env:
           IMAGE: ${{ vars.IMAGE }}
           ROLE: ${{ vars.ROLE }}
           BUCKET: ${{ vars.BUCKET }}
-          SERVING_IMAGE: ${{ vars.SERVING_IMAGE }}

@@ -7,7 +7,10 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+from botocore.validate import validate_parameters
+
 from support import TAPETRAIN
+from tapetrain.cloud import aws
 
 IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/tapetrain:gpu"
 ROLE = "arn:aws:iam::123456789012:role/tapetrain-job"
@@ -62,3 +65,9 @@ def sent(calls, operation):
 
 def uris(request):
     return {it["ChannelName"]: it["DataSource"]["S3DataSource"]["S3Uri"] for it in request["InputDataConfig"]}
+
+
+def assert_the_api_takes(operation, request):
+    """botocore's own check of names, types, required members and minima."""
+    api = aws.session().client("sagemaker").meta.service_model
+    validate_parameters(request, api.operation_model(operation).input_shape)

@@ -14,6 +14,7 @@ from tapetrain.base.folders import Channels, Output
 from tapetrain.data.prepared import shuffle_for
 
 TRAIN = {"train": {}}
+SHARDED = {"S3DistributionType": "ShardedByS3Key"}
 TWO_HOSTS = ("algo-1", "algo-2")
 # The real entrypoint up to where training starts. test_managed_job.py goes on from there.
 RECORDING_THE_JOB = """
@@ -55,12 +56,24 @@ def test_sdk_spellings_channel_aliases_fastfile_and_the_checkpoint_folder():
     assert "The channel 'extra' is not read" in log
 
 
+def test_a_sharded_channel_sets_the_setting_and_may_bring_a_host_no_file():
+    lay_out({}, {"train": SHARDED, "validation": {}}, TWO_HOSTS, "algo-2")
+    code, log = run_container([sys.executable, "-c", RECORDING_THE_JOB])
+    assert code == 0, log
+    settings, channels, _ = pickle.loads(Path("job.pickle").read_bytes())
+    assert settings.sharded == "true" and list(channels.train.iterdir()) == []
+
+    (channels.train / "X.npy").touch()
+    assert run_container()[0] == 2
+    assert failure().startswith("The channel 'train' is sharded by file, which would part X.npy")
+
+
 @pytest.mark.parametrize(
     ("hyperparameters", "channels", "cause"),
     [
         ({"bach_size": "8"}, TRAIN, "There is no setting 'bach_size'. Did you mean 'batch_size'?"),
         ({}, {"train": {"TrainingInputMode": "Pipe"}}, "The channel 'train' uses Pipe mode"),
-        ({}, {"train": {"S3DistributionType": "ShardedByS3Key"}}, "The channel 'train' is ShardedByS3Key"),
+        ({}, {"train": SHARDED, "code": SHARDED}, "The channel 'code' is ShardedByS3Key"),
         ({}, {"train": {}, "training": {}}, "The channels 'train', 'training' mean the same"),
         ({}, {}, "The job has no channel named train"),
         ({"sagemaker_program": "absent.py"}, TRAIN, "sagemaker_program is 'absent.py', but"),

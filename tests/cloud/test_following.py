@@ -171,6 +171,16 @@ def test_only_a_running_job_is_stopped_and_only_an_ended_one_downloaded(stub, ca
     assert "nothing to stop: job is Stopping" in printed.out and "has no model" in printed.err
 
 
+def test_stop_releases_a_warm_pool_that_no_other_job_has_taken(stub, capsys):
+    sagemaker = stub("sagemaker")
+    describe(sagemaker, "Completed", "Completed", WarmPoolStatus={"Status": "Available"})
+    released = {"TrainingJobName": "job", "ResourceConfig": {"KeepAlivePeriodInSeconds": 0}}
+    sagemaker.add_response("update_training_job", {"TrainingJobArn": "arn"}, released)
+    describe(sagemaker, "Completed", "Completed", WarmPoolStatus={"Status": "Reused"})
+    assert command("stop", "job") == command("stop", "job") == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Released", "There"]
+
+
 @pytest.mark.parametrize(
     ("code", "exit_code", "advice"),
     [

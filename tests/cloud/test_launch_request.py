@@ -53,6 +53,12 @@ def test_every_flag_reaches_the_request(request_of):
     assert request["HyperParameters"] == {"model": "net.py:build"}
 
 
+def test_variables_stay_text_and_a_warm_pool_counts_in_seconds(request_of):
+    request = request_of("--env", "A=1=$(b)", "--env", "EMPTY=", "--keep-warm-minutes", 20)
+    assert request["Environment"] == {"A": "1=$(b)", "EMPTY": ""}
+    assert request["ResourceConfig"]["KeepAlivePeriodInSeconds"] == 1200
+
+
 def test_an_instance_with_its_own_disks_gets_no_volume_key(request_of):
     assert "VolumeKmsKeyId" not in request_of("--kms-key", "alias/k")["ResourceConfig"]
 
@@ -135,6 +141,12 @@ def test_the_volume_holds_the_data_and_its_scratch_space(request_of, monkeypatch
         (("--model-dir", "x"), "keeps for itself"),
         (("--tag", "team"), "KEY=VALUE"),
         (("--tag", "team=a;b"), "--tag cannot be 'a;b'"),
+        (("--env", "DEBUG"), "--env cannot be 'DEBUG'. Write it as KEY=VALUE"),
+        (("--env", "1st=a"), "A name in --env cannot be '1st'"),
+        (("--env", "NOTE=" + "n" * 513), "NOTE has 513 characters"),
+        (tuple(f"--env=N{n}=1" for n in range(101)), "--env has 101 entries"),
+        (("--spot", "--keep-warm-minutes", 10), "keeps no spot instance warm"),
+        (("--keep-warm-minutes", 361), "1<=x<=360"),
         (("--subnet", "subnet-1"), "both --subnet and --security-group"),
         (("--max-hours", 700), "at most 672"),
         (("--max-hours", "nan"), "at most 672"),

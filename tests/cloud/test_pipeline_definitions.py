@@ -55,6 +55,14 @@ def test_the_pipeline_trains_what_launch_would_then_gates_and_registers(printed,
     assert not calls
 
 
+def test_with_no_serving_image_the_one_that_an_execution_trained_with_is_registered(printed):
+    register = printed("pipeline", *FLAGS, "--register", "models")["Steps"][1]
+    known = {"Parameters.Image": "another:tag", "Steps.Train.ModelArtifacts.S3ModelArtifacts": "s3://model"}
+    served = resolved(register["Arguments"]["InferenceSpecification"], known)
+    assert served["Containers"] == [{"Image": "another:tag", "ModelDataUrl": "s3://model"}]
+    assert "text/csv" in served["SupportedContentTypes"]
+
+
 def test_a_pipeline_is_created_then_updated_and_started(bucket, printed, calls):
     flags = (*FLAGS, "--train", save("train.npz", **table()))
     created = printed("pipeline", *flags, "--create")
@@ -88,7 +96,7 @@ def test_each_run_of_the_state_machine_has_its_own_name_and_checkpoints(printed)
         (("--gate", "val_rocauc>0.9"), "Did you mean 'val_roc_auc'"),
         (("--gate", "test_loss<1", "--train", "train.npz"), "it has no test data"),
         (("--model-unitz", 8), "Did you mean 'model_units'"),
-        (("--register", "models"), "both --register and --serving-image"),
+        (("--serving-image", IMAGE), "Add --register GROUP"),
         ((*REGISTER, "--register", "my models"), "--register cannot be"),
         (("--step-functions",), "prints the job alone"),
         (("--gate", "val_loss<1", "--verbose", 0), "prints no metrics"),
@@ -108,4 +116,4 @@ def test_the_launchers_policy_allows_every_sagemaker_and_logs_call_in_the_source
     source = "".join(path.read_text() for path in (ROOT / "train/tapetrain/cloud").glob("*.py"))
     made = re.findall(r'(sagemaker|logs)(?:"\))?\.(?:get_paginator\(")?([a-z]+_[a-z_]+)["(]', source)
     needed = {f"{service}:{method.title().replace('_', '')}" for service, method in made}
-    assert len(needed) == 9 and needed <= allowed
+    assert len(needed) == 25 and needed <= allowed

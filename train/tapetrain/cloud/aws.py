@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from botocore.config import Config
 from tapetrain.base.errors import InputError, JobError
 
 _DENIED = ("AccessDenied", "AccessDeniedException", "403")
+_NOT_VALID = ("ValidationException", "ValidationError")
 _THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException", "SlowDown")
 _BAD_CREDENTIALS = (
     *("ExpiredToken", "ExpiredTokenException", "InvalidAccessKeyId", "InvalidClientTokenId"),
@@ -34,6 +36,21 @@ def client(service: str) -> Any:
 
 def is_denied(error: Exception) -> bool:
     return _code(error) in _DENIED
+
+
+def is_missing(error: Exception) -> bool:
+    """For most resources SageMaker has no code of its own for this, so only the words tell."""
+    said_so = re.search("not found|could not find|does not exist", str(error), re.IGNORECASE)
+    return _code(error) == "ResourceNotFound" or bool(said_so and _code(error) in _NOT_VALID)
+
+
+@contextmanager
+def unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        if not is_missing(error):
+            raise
 
 
 def is_passing(error: Exception) -> bool:

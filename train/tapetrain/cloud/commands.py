@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,46 +12,8 @@ import click
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.cloud.options import Options
+from tapetrain.cloud.shared_flags import container_options, job_options, json_option, keep_warm_option
 from tapetrain.flags import SettingsCommand
-
-_PLACE = "PATH|URI"
-_JOB_OPTIONS = [
-    click.option("--image", required=True, metavar="URI", help="The image in ECR, as `make push` prints it."),
-    click.option("--role", required=True, metavar="ARN", help="The IAM role that the job runs as."),
-    click.option("--train", required=True, metavar=_PLACE, help="An archive or a folder. Local ones are uploaded."),
-    click.option("--validation", metavar=_PLACE, help="Data that is scored after each epoch."),
-    click.option("--test", metavar=_PLACE, help="Data that is scored once, with the exported weights."),
-    click.option("--code", metavar=_PLACE, help="A folder with the model and callbacks, if imports are not all."),
-    click.option("--output", required=True, metavar="URI", help="The S3 folder for uploads, checkpoints and results."),
-    click.option("--instance-type", default="ml.g5.xlarge", show_default=True, metavar="TYPE"),
-    click.option("--instance-count", type=click.IntRange(1), default=1, show_default=True, metavar="N"),
-    click.option(
-        "--volume-gb", type=click.IntRange(1), metavar="N", help="Each host's disk; by default from the data."
-    ),
-    click.option(
-        "--input-mode",
-        type=click.Choice(["File", "FastFile"]),
-        default="File",
-        help="File, the default, copies the data first; FastFile fetches it on demand.",
-    ),
-    click.option("--spot", is_flag=True, help="Use spot instances. An interrupted job resumes by itself."),
-    click.option("--max-hours", default=24.0, show_default=True, help="Stop the job after this long."),
-    click.option(
-        "--max-wait-hours", type=float, help="With --spot: the limit with waiting; twice --max-hours if unset."
-    ),
-    click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A tag. Repeatable."),
-    click.option("--subnet", "subnets", multiple=True, metavar="ID", help="Run in this VPC subnet. Repeatable."),
-    click.option("--security-group", "security_groups", multiple=True, metavar="ID", help="With --subnet. Repeatable."),
-    click.option("--kms-key", metavar="KEY", help="Encrypts the uploads, the results and an EBS volume."),
-    click.option("--network-isolation", is_flag=True, help="Give the container no network beyond the job's hosts."),
-]
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, and the rest to stderr.")
-
-
-def _job_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_JOB_OPTIONS):
-        command = option(command)
-    return command
 
 
 @contextmanager
@@ -76,13 +38,23 @@ def _follow(name: str, sagemaker: Any, result: dict[str, Any]) -> None:
     follow.check(result)
 
 
+def _follow_search(name: str, sagemaker: Any, result: dict[str, Any], as_json: bool, as_given: dict[str, str]) -> None:
+    from tapetrain.cloud import searches
+
+    outcome = searches.result(searches.wait(name, sagemaker), as_given)
+    result |= outcome if as_json else outcome["settings"] or {}
+    searches.show(outcome)
+    searches.check(outcome)
+
+
 @click.command(cls=SettingsCommand)
-@_job_options
+@job_options
+@keep_warm_option
 @click.option("--name", help="The job's name; by default made from the time.")
 @click.option("--resume-from", metavar="JOB|URI", help="Continue from a copy of an earlier job's checkpoints.")
 @click.option("--dry-run", is_flag=True, help="Print the request as JSON, and call nothing.")
 @click.option("--no-wait", is_flag=True, help="Return once the job is created.")
-@_json_option
+@json_option
 def launch(
     name: str | None,
     resume_from: str | None,
@@ -113,38 +85,132 @@ def launch(
             _follow(name, sagemaker, result)
 
 
+@click.command(cls=SettingsCommand)
+@job_options
+@click.option(
+    "--range",
+    "ranges",
+    multiple=True,
+    required=True,
+    metavar="NAME=VALUES",
+    help="A setting to search: lr=log:1e-4:1e-1, momentum=0:0.9 or batch_size=32,64. Repeatable.",
+)
+@click.option("--trials", type=click.IntRange(1), metavar="N", help="How many jobs to run; 10, or the whole grid.")
+@click.option("--parallel", type=click.IntRange(1), default=1, show_default=True, metavar="N", help="Trials at once.")
+@click.option("--strategy", type=click.Choice(["bayesian", "random", "grid"]), default="bayesian", show_default=True)
+@click.option("--name", help="The search's name; by default made from the time.")
+@click.option("--dry-run", is_flag=True, help="Print the request as JSON, and call nothing.")
+@click.option("--no-wait", is_flag=True, help="Return once the search is created.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole result, not only the best settings.")
+def tune(
+    ranges: tuple[str, ...],
+    trials: int | None,
+    parallel: int,
+    strategy: str,
+    name: str | None,
+    dry_run: bool,
+    no_wait: bool,
+    as_json: bool,
+    given: dict[str, Any],
+    **flags: Any,
+) -> None:
+    """Search settings with SageMaker's tuner, for the best `monitor`. Standard output is a file for --config."""
+    from tapetrain.cloud import aws, follow, launch, s3, searches, tuning
+    from tapetrain.cloud.ranges import parse
+
+    with _reporting(as_json=True) as result:
+        options = Options(name=name or launch.new_name(), **flags)
+        search = tuning.prepare(options, given, parse(ranges), strategy, trials, parallel)
+        if dry_run:
+            search.job.warn_of_unclear_uris()
+            result |= search.request
+            return
+        sagemaker = aws.client("sagemaker")
+        search.job.stage(s3.S3(options.kms_key))
+        tuning.start(search, sagemaker)
+        if as_json:
+            started = {"HyperParameterTuningJobName": options.name, "HyperParameterTuningJobStatus": "InProgress"}
+            result |= searches.result(started, {})
+        if no_wait:
+            console.say(follow.how_to_return(options.name))
+        else:
+            as_given = {place: value for value, place in search.job.places.items()}
+            _follow_search(options.name, sagemaker, result, as_json, as_given)
+
+
 @click.command()
 @click.argument("job")
-@_json_option
+@json_option
 def attach(job: str, as_json: bool) -> None:
-    """Follow a SageMaker job from the start of its log to its result."""
-    from tapetrain.cloud import aws
+    """Follow a SageMaker job from the start of its log to its result, or a search to its best settings."""
+    from botocore.exceptions import ClientError
+
+    from tapetrain.cloud import aws, searches
 
     with _reporting(as_json) as result:
-        _follow(job, aws.client("sagemaker"), result)
+        sagemaker = aws.client("sagemaker")
+        try:
+            return _follow(job, sagemaker, result)
+        except ClientError as error:
+            searches.instead_of_job(error, job, sagemaker)
+    with _reporting(as_json=True) as result:
+        _follow_search(job, sagemaker, result, as_json, {})
 
 
 @click.command()
 @click.argument("job")
 def stop(job: str) -> None:
-    """Stop a SageMaker job. It has two minutes to save its work."""
-    from tapetrain.cloud import aws
+    """Stop a SageMaker job or a search, or release a job's warm instances. A job has two minutes to save its work."""
+    from tapetrain.cloud import aws, stopping
 
     with aws.explained():
+        stopping.stop(job, aws.client("sagemaker"))
+
+
+@click.command()
+@click.argument("job")
+@click.option("--name", help="The endpoint's name; by default JOB. An endpoint of that name is updated.")
+@click.option("--instance-type", metavar="TYPE", help="By default ml.m5.large, or what the endpoint has now.")
+@click.option("--instance-count", type=click.IntRange(1), metavar="N", help="By default 1, or what it has now.")
+@click.option("--serving-image", metavar="URI", help="By default the image that trained.")
+@click.option("--role", metavar="ARN", help="By default the job's.")
+@container_options
+@click.option("--delete", is_flag=True, help="Delete the endpoint, with its model and its configuration.")
+@click.option("--dry-run", is_flag=True, help="Print the requests as JSON, and change nothing.")
+@json_option
+def deploy(job: str, name: str | None, delete: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Serve a finished job, or a search's best trial, on a SageMaker endpoint. It is billed until --delete."""
+    from tapetrain.cloud import aws, deploy, searches
+    from tapetrain.cloud.endpoint import Endpoint
+
+    with _reporting(as_json or dry_run) as result:
         sagemaker = aws.client("sagemaker")
-        status = sagemaker.describe_training_job(TrainingJobName=job)["TrainingJobStatus"]
-        if status == "InProgress":
-            sagemaker.stop_training_job(TrainingJobName=job)
-            console.say(f"Stopping {job}. `tapetrain attach {job}` follows it to its end.")
+        endpoint = Endpoint(name or job, sagemaker)
+        if delete and dry_run:
+            result |= endpoint.deletions()
+        elif delete:
+            endpoint.delete()
+            result |= {"deleted": endpoint.name}
+            console.say(f"Deleted the endpoint {endpoint.name}, which is no longer billed. The model stays in S3.")
         else:
-            console.say(f"There is nothing to stop: {job} is {status}.")
+            trained = searches.job_or_best_trial(job, sagemaker)
+            deploy.check_finished(trained)
+            if not dry_run:
+                endpoint.wait()
+            requests = deploy.requests(trained, endpoint, deploy.Hosting(**flags))
+            if dry_run:
+                result |= requests
+                return
+            endpoint.deploy(requests)
+            result |= deploy.result(requests, endpoint, trained)
+            deploy.show(result, endpoint)
 
 
 @click.command()
 @click.argument("job", metavar="JOB|URI")
 @click.option("--output", type=Path, required=True, metavar="DIR", help="Gets model/ and output/data/.")
 def download(job: str, output: Path) -> None:
-    """Fetch and unpack a SageMaker job's model, metrics and report."""
+    """Fetch and unpack the model, metrics and report of a SageMaker job, or of a search's best trial."""
     from tapetrain.cloud import aws, download
 
     with aws.explained():
@@ -152,11 +218,12 @@ def download(job: str, output: Path) -> None:
 
 
 @click.command(cls=SettingsCommand)
-@_job_options
+@job_options
+@keep_warm_option
 @click.option("--name", default="tapetrain", show_default=True, help="The pipeline's name.")
 @click.option("--gate", metavar="TEST", help="Fail unless a final metric passes, such as 'val_accuracy>=0.9'.")
 @click.option("--register", metavar="GROUP", help="Add a model that passes to this model package group.")
-@click.option("--serving-image", metavar="URI", help="With --register: the TensorFlow Serving image.")
+@click.option("--serving-image", metavar="URI", help="With --register: by default the image that trained.")
 @click.option("--create", is_flag=True, help="Upload local files, and create or update the pipeline.")
 @click.option("--start", is_flag=True, help="As --create, and then start it.")
 @click.option("--step-functions", is_flag=True, help="Print a Step Functions definition of the job instead.")
@@ -174,8 +241,8 @@ def pipeline(
     from tapetrain.cloud import aws, pipeline, request, s3
     from tapetrain.cloud.step_functions import definition as state_machine
 
-    if bool(register) != bool(serving_image):
-        raise InputError("Registering a model needs both --register and --serving-image.")
+    if serving_image and not register:
+        raise InputError("--serving-image is for the registered model. Add --register GROUP, or leave it out.")
     if step_functions and (gate or register or create or start):
         raise InputError("--step-functions prints the job alone. Leave out --gate, --register, --create and --start.")
     test = pipeline.Gate.parse(gate) if gate else None
@@ -201,4 +268,4 @@ def pipeline(
             result["execution"] = started["PipelineExecutionArn"]
 
 
-COMMANDS: list[click.Command] = [launch, attach, stop, download, pipeline]
+COMMANDS: list[click.Command] = [launch, tune, attach, stop, download, deploy, pipeline]

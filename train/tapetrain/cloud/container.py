@@ -13,9 +13,10 @@ from tapetrain.base import spelling
 from tapetrain.base.console import some, warn
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels, Output, Sync
-from tapetrain.cloud import script
+from tapetrain.cloud import script, shards
 from tapetrain.cloud.checkpoint_sync import SageMakerSync
 from tapetrain.cloud.fetching import fetch_model
+from tapetrain.cloud.hyperparameters import is_setting
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.settings import canonical_name, parse_settings
 
@@ -45,8 +46,9 @@ def train(flags: dict[str, Any]) -> None:
         hosts = Hosts.from_tf_config() or _hosts(environment)
         if program:
             script.become(program, environment, hosts, output.failure)
-        channels = _channels(environment, len(hosts.addresses))
-        settings = parse_settings(_ours(hyperparameters, flags) | flags)
+        sharded = _sharded(environment.input_data_config) if hosts.count > 1 else []  # A lone host gets every file.
+        channels = _channels(environment, sharded)
+        settings = parse_settings(_ours(hyperparameters, flags) | flags | ({"sharded": "true"} if sharded else {}))
     job.run(settings, channels, output, hosts=hosts, fetch=fetch_model)
 
 
@@ -83,7 +85,7 @@ def _hosts(environment: Any) -> Hosts:
     return Hosts(addresses, environment.hosts.index(environment.current_host))
 
 
-def _channels(environment: Any, host_count: int) -> Channels:
+def _channels(environment: Any, sharded: list[str]) -> Channels:
     described = environment.input_data_config
     paths: dict[str, Path] = {}
     slow = False
@@ -92,9 +94,15 @@ def _channels(environment: Any, host_count: int) -> Channels:
         if len(found) > 1:
             raise InputError(f"The channels {some(found)} mean the same. Keep one.")
         for name in found:
-            _check_channel(name, described[name], host_count)
-            paths[role] = Path(environment.channel_input_dirs[name])
-            slow |= role != "code" and described[name].get("TrainingInputMode") == "FastFile"
+            mode, paths[role] = described[name].get("TrainingInputMode"), Path(environment.channel_input_dirs[name])
+            if mode == "Pipe":
+                raise InputError(
+                    f"The channel {name!r} uses Pipe mode, but an .npz is a zip file and needs seeking. "
+                    "Use File or FastFile."
+                )
+            if name in sharded:
+                _open_shard(name, paths[role])
+            slow |= role != "code" and mode == "FastFile"
     if "train" not in paths:
         raise InputError(f"The job has no channel named train or training; it has {some(described) or 'none'}.")
     if unused := set(described).difference(*_CHANNEL_NAMES.values(), ["sm_drivers"]):
@@ -102,22 +110,19 @@ def _channels(environment: Any, host_count: int) -> Channels:
     return Channels(**paths, slow=slow)
 
 
-def _check_channel(name: str, description: dict[str, Any], host_count: int) -> None:
-    if description.get("TrainingInputMode") == "Pipe":
-        raise InputError(
-            f"The channel {name!r} uses Pipe mode, but an .npz is a zip file and needs seeking. Use File or FastFile."
-        )
-    if host_count > 1 and description.get("S3DistributionType") == "ShardedByS3Key":
-        raise InputError(
-            f"The channel {name!r} is ShardedByS3Key, but every host must see all the data. "
-            "Use FullyReplicated, with FastFile if the data is too large to copy to each host."
-        )
+def _sharded(described: dict[str, Any]) -> list[str]:
+    """Of the channels that the job reads."""
+    read = (name for names in _CHANNEL_NAMES.values() for name in names if name in described)
+    return [name for name in read if described[name].get("S3DistributionType") == shards.SHARDED]
+
+
+def _open_shard(channel: str, folder: Path) -> None:
+    if channel == "code":
+        raise InputError("The channel 'code' is ShardedByS3Key, but every host needs it all. Use FullyReplicated.")
+    folder.mkdir(parents=True, exist_ok=True)  # A host may have got no file.
+    shards.refuse_loose_arrays(channel, (path.name for path in folder.rglob("*")))
 
 
 def _ours(hyperparameters: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Leave out what SDKs and tuning jobs add, and what a flag overrides."""
-    return {
-        name: value
-        for name, value in hyperparameters.items()
-        if not name.startswith(("sagemaker_", "_tuning_")) and name != "model_dir" and canonical_name(name) not in flags
-    }
+    return {name: it for name, it in hyperparameters.items() if is_setting(name) and canonical_name(name) not in flags}

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.folders import Output
-from tapetrain.cloud import aws
+from tapetrain.cloud import aws, searches
 from tapetrain.cloud.s3 import S3, is_uri
 
 
@@ -41,7 +41,7 @@ def download(job_or_uri: str, folder: Path) -> None:
 
 
 def _artifact(name: str) -> str:
-    description = aws.client("sagemaker").describe_training_job(TrainingJobName=name)
+    description = searches.job_or_best_trial(name, aws.client("sagemaker"))
     status, uri = description["TrainingJobStatus"], description.get("ModelArtifacts", {}).get("S3ModelArtifacts")
     if status not in ("Completed", "Stopped") or not uri:
         raise JobError(f"The job {name} has no model: its status is {status}. `tapetrain attach {name}` shows its log.")

@@ -2,7 +2,8 @@
 
 import math
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -14,43 +15,54 @@ from tapetrain.cloud.metric_patterns import FINAL
 
 POLL_SECONDS = 5.0
 _MOST_MISSES = 60  # Polls in a row: a laptop's network may be away for minutes.
-_RUNNING = ("InProgress", "Stopping")
+RUNNING = ("InProgress", "Stopping")
+T = TypeVar("T")
 
 
 def how_to_return(name: str) -> str:
     return f"`tapetrain attach {name}` follows it, and `tapetrain stop {name}` stops it."
 
 
+def patiently(call: Callable[[], T]) -> T:
+    """Repeat a call through throttling and a network that comes and goes."""
+    for _ in range(_MOST_MISSES):
+        try:
+            return call()
+        except (BotoCoreError, ClientError) as error:
+            if not aws.is_passing(error):
+                raise
+        time.sleep(POLL_SECONDS)
+    return call()
+
+
 def wait(name: str, sagemaker: Any, logs: Any) -> dict[str, Any]:
     """Give the job's last description. Whatever ends the wait before that leaves the job running."""
-    log, shown, misses = Log(logs, name), set(), 0
+    log, shown = Log(logs, name), set()
     description: dict[str, Any] = {}
     seen_running = False
+
+    def is_over() -> bool:
+        nonlocal description, seen_running
+        description = sagemaker.describe_training_job(TrainingJobName=name)
+        for change in description.get("SecondaryStatusTransitions", ()):
+            line = f"{change['Status']}: {change.get('StatusMessage', '')}".rstrip(": ")
+            if (key := (change["StartTime"], line)) not in shown:
+                shown.add(key)
+                console.say(line)
+        running = description["TrainingJobStatus"] in RUNNING
+        last_poll = not (running or seen_running)  # One more after the end, since the last lines come late.
+        log.show_new(description["ResourceConfig"].get("InstanceCount") != 1, last_poll)
+        seen_running = running
+        return last_poll
+
     try:
-        while True:
-            try:
-                description = sagemaker.describe_training_job(TrainingJobName=name)
-                for change in description.get("SecondaryStatusTransitions", ()):
-                    line = f"{change['Status']}: {change.get('StatusMessage', '')}".rstrip(": ")
-                    if (key := (change["StartTime"], line)) not in shown:
-                        shown.add(key)
-                        console.say(line)
-                running = description["TrainingJobStatus"] in _RUNNING
-                last_poll = not (running or seen_running)  # One more after the end, since the last lines come late.
-                log.show_new(description["ResourceConfig"].get("InstanceCount") != 1, last_poll)
-            except (BotoCoreError, ClientError) as error:
-                misses += 1
-                if not aws.is_passing(error) or misses > _MOST_MISSES:
-                    raise
-            else:
-                if last_poll:
-                    return description
-                seen_running, misses = running, 0
+        while not patiently(is_over):
             time.sleep(POLL_SECONDS)
     except BaseException as error:
         if description or not isinstance(error, ClientError):
             console.say(f"Detached; the job is left as it is. {how_to_return(name)}")
         raise
+    return description
 
 
 def result(description: dict[str, Any]) -> dict[str, Any]:
@@ -88,9 +100,12 @@ def show(outcome: dict[str, Any]) -> None:
 def check(outcome: dict[str, Any]) -> None:
     name = outcome["name"]
     if outcome["status"] == "Stopped":
-        cause = "" if outcome["reason"] in ("Stopped", None) else f" ({outcome['reason']})"
-        raise JobError(f"The job {name} was stopped{cause}. To continue it, launch again with --resume-from {name}.")
+        why = "" if outcome["reason"] in ("Stopped", None) else f" ({outcome['reason']})"
+        raise JobError(f"The job {name} was stopped{why}. To continue it, launch again with --resume-from {name}.")
     if outcome["status"] != "Completed":
-        # A traceback may follow the cause, and the log has shown it.
-        cause = (outcome["reason"] or outcome["status"]).partition("\n\nTraceback")[0].strip()
-        raise JobError(f"The job {name} failed: {cause}")
+        raise JobError(f"The job {name} failed: {cause(outcome['reason'] or outcome['status'])}")
+
+
+def cause(reason: str) -> str:
+    """A traceback may follow it, which the log has too."""
+    return reason.partition("\n\nTraceback")[0].strip()

@@ -38,3 +38,5 @@ def start(job: Job, resume_from: str | None, sagemaker: Any) -> None:
     machines = f"{resources['InstanceCount']} x {resources['InstanceType']}"
     gigabytes = instances.own_disk_gb(resources["InstanceType"]) or resources["VolumeSizeInGB"]
     console.say(f"Started {name} on {machines}, with a volume of {gigabytes:,} GB.")
+    if minutes := job.options.keep_warm_minutes:
+        console.say(f"It then stays warm, and billed, for {minutes} minutes, or until `tapetrain stop {name}`.")

@@ -12,6 +12,11 @@ from tapetrain.base.errors import InputError
 _FLAGS = {
     "TrainingJobName": "--name",
     "PipelineName": "--name",
+    "HyperParameterTuningJobName": "--name",
+    "EndpointName": "--name",
+    "ParameterRanges": "--range",
+    "Environment": "--env",
+    "ExecutionRoleArn": "--role",
     "TrainingImage": "--image",
     "RoleArn": "--role",
     "S3OutputPath": "--output",
@@ -66,7 +71,8 @@ def _check_size(size: int, unit: str, shape: Any, where: str) -> None:
 
 def _check_text(text: str, shape: Any, where: str) -> None:
     if shape.enum and text not in shape.enum:
-        nearest = difflib.get_close_matches(text, shape.enum, n=1, cutoff=0)[0]
+        candidates = [it for it in shape.enum if it.endswith(text)] or shape.enum  # An EC2 type lacks only its ml.
+        nearest = difflib.get_close_matches(text, candidates, n=1, cutoff=0)[0]
         raise InputError(f"{where} cannot be {text!r}. Did you mean {nearest!r}? If it is new, upgrade boto3.")
     pattern = shape.metadata.get("pattern", ".*")
     for theirs, ours in _CLASSES.items():

@@ -90,17 +90,20 @@ def _gate(gate: Gate, passed: list[dict[str, Any]], parameters: _Parameters) -> 
 
 
 def _register(group: str, serving_image: str | None) -> dict[str, Any]:
-    container: dict[str, Any] = {"Image": serving_image}
+    """With no `serving_image`, the image that an execution trained with serves its model."""
+    container: dict[str, Any] = {"Image": serving_image} if serving_image else {}
+    types = ["application/json"] if serving_image else ["application/json", "application/x-npy", "text/csv"]
     arguments = {
         "ModelPackageGroupName": group,
         "ModelApprovalStatus": "PendingManualApproval",
         "InferenceSpecification": {
             "Containers": [container],
-            "SupportedContentTypes": ["application/json"],
-            "SupportedResponseMIMETypes": ["application/json"],
+            "SupportedContentTypes": types,
+            "SupportedResponseMIMETypes": types,
         },
     }
     limits.check("CreateModelPackage", arguments)
+    container.setdefault("Image", {"Get": "Parameters.Image"})
     container["ModelDataUrl"] = {"Get": "Steps.Train.ModelArtifacts.S3ModelArtifacts"}
     return {"Name": "Register", "Type": "RegisterModel", "Arguments": arguments}
 

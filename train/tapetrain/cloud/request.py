@@ -1,7 +1,6 @@
 """From options and settings to a checked CreateTrainingJob request."""
 
-import json
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,23 @@ from tapetrain.base import spelling
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels
 from tapetrain.base.names import SPLITS, serving_name, split_of_key
-from tapetrain.cloud import instances, limits, metric_patterns, model_files, prefixes, preflight, shards, volume
-from tapetrain.cloud.options import Options
-from tapetrain.cloud.s3 import S3, is_uri, split
-from tapetrain.cloud.sources import Source, code_file, code_of, code_source, data_source
-from tapetrain.data.batching import plan_batching
+from tapetrain.cloud import (
+    hyperparameters,
+    instances,
+    limits,
+    metric_patterns,
+    model_files,
+    prefixes,
+    preflight,
+    shards,
+    volume,
+)
+from tapetrain.cloud.options import Options, key_values, tag_list, vpc_config
+from tapetrain.cloud.s3 import S3, is_uri
+from tapetrain.cloud.sources import Code, Source, code_file, code_of, code_source, data_source
 from tapetrain.data.prepared import columns_of, find_splits
 from tapetrain.formats import staging
-from tapetrain.settings import Settings, canonical_name, parse_settings
-
-_MOST_HOURS = 28 * 24
-_ONE_DEVICE = re.compile(r"ml\.([cmrt]\d.*|.*\.[24]?xlarge)")
+from tapetrain.settings import Settings, parse_settings
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Job:
     request: dict[str, Any]
     sources: dict[str, Source]
     scratch_bytes: int
+    heads: list[str]
+    code: Code
+    places: dict[str, str]  # Each value of `code`, as the job finds it in the code channel.
 
     def stage(self, s3: S3) -> None:
         """Settle the channels and the volume, now that S3 may be asked, and upload the local files."""
@@ -37,8 +45,8 @@ class Job:
             if not source.files:
                 self.sources[name] = prefixes.resolve(name, source, s3)
         if (code := self.sources.get("code")) and code.objects:
-            for name in code_of(self.settings).values():
-                model_files.check_in_s3(name, code_file(self.request["HyperParameters"][name]), code.uri, code.objects)
+            for value, name in self.code.items():
+                model_files.check_in_s3(name, code_file(self.places[value]), code.uri, code.objects)
         self.request["InputDataConfig"] = _channels(self.sources, self.settings, self.options)
         shards.warn_of_idle_hosts(self.sources["train"].sizes(), self.sources["train"].shards)
         space = volume.measure(self.sources, self.scratch_bytes, self.options.input_mode, s3)
@@ -54,56 +62,47 @@ class Job:
             prefixes.warn_if_unclear(source)
 
 
-def prepare(options: Options, given: dict[str, Any], gate: str | None = None) -> Job:
-    """Find every mistake that can be found without a call to AWS."""
+def prepare(options: Options, given: dict[str, Any], gate: str | None = None, variants: Sequence[Settings] = ()) -> Job:
+    """Find every mistake that can be found without a call to AWS.
+
+    `gate` is a metric that the job must print. The code channel also gets the files of `variants`, a search's trials.
+    """
     model_files.refuse_archive("--model", str(spelling.unquoted(given.get("model"))))
     model_files.refuse_archive("--code", options.code or "")
     settings = parse_settings(given)
-    _check_together(options, settings)
+    preflight.check_options(options)
     if gate and not settings.verbose:
         raise InputError("With verbose=0 the job prints no metrics, so the pipeline would have none to test.")
     request = _request(options)
-    request["HyperParameters"] = _hyperparameters(given)
+    request["HyperParameters"] = hyperparameters.of(given)
     limits.check("CreateTrainingJob", request)  # Before the data is hashed, which may take minutes.
     preflight.check_settings(options, settings)
 
-    heads, splits, scratch = _survey(options, settings)
-    preflight.check_heads(options, settings, heads)
-    request["AlgorithmSpecification"]["MetricDefinitions"] = metric_patterns.definitions(settings, heads, splits, gate)
-    code, in_the_channel = code_source(code_of(settings), options)
+    heads, request["AlgorithmSpecification"]["MetricDefinitions"], scratch = survey(options, settings, gate)
+    code = {value: name for it in (settings, *variants) for value, name in code_of(it).items()}
+    code_channel, places = code_source(code, options)
     hosts = options.instance_count if settings.sharded == "true" else 1
     sources = {name: replace(data_source(place, options), shards=hosts) for name, place in options.data.items()}
-    if code:
-        sources["code"] = code
-        request["HyperParameters"] |= {name: in_the_channel[value] for value, name in code_of(settings).items()}
+    if code_channel:
+        sources["code"] = code_channel
+    for name in model_files.OWNED:
+        if settings.value_of(name) in places:
+            request["HyperParameters"][name] = places[settings.value_of(name)]
     request["InputDataConfig"] = _channels(sources, settings, options)
     space = volume.measure(sources, scratch, options.input_mode, None)
     request["ResourceConfig"]["VolumeSizeInGB"] = volume.gigabytes(space, options)
     limits.check("CreateTrainingJob", request)
-    return Job(options, settings, request, sources, scratch)
+    return Job(options, settings, request, sources, scratch, heads, code, places)
 
 
-def _check_together(options: Options, settings: Settings) -> None:
-    if not (is_uri(options.output) and split(options.output)[0]):
-        raise InputError(f"--output is {options.output!r}, but a managed job writes to S3. Give s3://BUCKET/FOLDER.")
-    if bool(options.subnets) != bool(options.security_groups):
-        raise InputError("A job in a VPC needs both --subnet and --security-group.")
-    if not 0 < options.max_hours <= _MOST_HOURS:
-        raise InputError(f"--max-hours is {options.max_hours:g}. It must be above 0 and at most {_MOST_HOURS}.")
-    if options.max_wait_hours is not None and not (options.spot and options.max_hours <= options.max_wait_hours < 1e5):
-        raise InputError(f"--max-wait-hours needs --spot, and includes the {options.max_hours:g} of --max-hours.")
-    if options.spot and settings.resume == "never":
-        raise InputError(
-            "With resume=never, a spot job would start from nothing after each interruption. "
-            "Set resume=auto: a new job has no checkpoints anyway."
-        )
-    if "dir" in settings.params:
-        raise InputError("model_dir is a name that SageMaker's SDK keeps for itself. Give your setting another.")
-    if _ONE_DEVICE.fullmatch(options.instance_type) and settings.batch_size != "full":  # That depends on the data.
-        plan_batching(settings, examples=1, replicas=options.instance_count)
+def survey(options: Options, settings: Settings, gate: str | None) -> tuple[list[str], list[dict], int]:
+    """Check the settings against the data. Gives the heads, the metric definitions, and local data's scratch space."""
+    heads, splits, scratch = _look_at_data(options, settings)
+    preflight.check_heads(options, settings, heads)
+    return heads, metric_patterns.definitions(settings, heads, splits, gate), scratch
 
 
-def _survey(options: Options, settings: Settings) -> tuple[list[str], list[str], int]:
+def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list[str], int]:
     """The heads, the splits that the job may have, and the scratch space that local data needs."""
     if is_uri(options.train):
         keys = ("y",) if settings.label_keys is None else settings.label_keys
@@ -115,15 +114,6 @@ def _survey(options: Options, settings: Settings) -> tuple[list[str], list[str],
     channels = Channels(local["train"], local.get("validation"), local.get("test"))
     splits = find_splits(channels, settings)
     return list(splits["train"].labels), [*splits, *options.data], staging.scratch_bytes(columns_of(splits))
-
-
-def _hyperparameters(given: dict[str, Any]) -> dict[str, str]:
-    """The settings as they were given, since the container reads them with the same parser."""
-    return {
-        canonical_name(name): json.dumps(value) if isinstance(value, dict | list) else str(value)
-        for name, value in given.items()
-        if spelling.unquoted(value) is not None
-    }
 
 
 def _channels(sources: dict[str, Source], settings: Settings, options: Options) -> list[dict[str, Any]]:
@@ -157,8 +147,12 @@ def _request(options: Options) -> dict[str, Any]:
         request["EnableManagedSpotTraining"] = True
         hours = options.max_wait_hours or 2 * options.max_hours
         request["StoppingCondition"]["MaxWaitTimeInSeconds"] = round(hours * 3600)
-    if options.subnets:
-        request["VpcConfig"] = {"Subnets": list(options.subnets), "SecurityGroupIds": list(options.security_groups)}
+    if options.keep_warm_minutes:
+        request["ResourceConfig"]["KeepAlivePeriodInSeconds"] = options.keep_warm_minutes * 60
+    if options.env:
+        request["Environment"] = key_values("--env", options.env)
+    if vpc := vpc_config(options.subnets, options.security_groups):
+        request["VpcConfig"] = vpc
     if options.network_isolation:
         request["EnableNetworkIsolation"] = True
     if options.kms_key:
@@ -167,12 +161,5 @@ def _request(options: Options) -> dict[str, Any]:
         if instances.uses_ebs(options.instance_type):
             request["ResourceConfig"]["VolumeKmsKeyId"] = options.kms_key
     if options.tags:
-        request["Tags"] = _tags(options.tags)
+        request["Tags"] = tag_list(options.tags)
     return request
-
-
-def _tags(texts: tuple[str, ...]) -> list[dict[str, str]]:
-    for text in texts:
-        if "=" not in text:
-            raise InputError(f"--tag cannot be {text!r}. Write it as KEY=VALUE.")
-    return [{"Key": key, "Value": value} for key, value in dict(text.split("=", 1) for text in texts).items()]

@@ -1,18 +1,9 @@
 """Whether a metric should rise or fall."""
 
-import re
-
 from tapetrain import keras_compat
 from tapetrain.base.runtime import keras
+from tapetrain.metrics.direction_words import direction_by_name
 
-_FALLING = {
-    *("loss", "error", "errors", "err", "mse", "rmse", "mae", "mape", "smape", "msle", "entropy", "crossentropy"),
-    *("distance", "divergence", "hinge", "perplexity"),
-}
-_RISING = {
-    *("score", "accuracy", "acc", "auc", "f1", "iou", "dice", "precision", "recall", "r2", "correlation", "corr"),
-    "similarity",
-}
 _COUNTS = {
     True: (keras.metrics.TruePositives, keras.metrics.TrueNegatives),
     False: (keras.metrics.FalsePositives, keras.metrics.FalseNegatives),
@@ -26,5 +17,4 @@ def direction_of(metric: keras.Metric | None, name: str) -> bool | None:
     for higher, kinds in _COUNTS.items():
         if isinstance(metric, kinds):
             return higher
-    words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()))
-    return False if words & _FALLING else True if words & _RISING else None
+    return direction_by_name(name)

@@ -1,0 +1,202 @@
+"""`deploy` against moto, which keeps the resources. The states and refusals that it lacks are laid over its answers."""
+
+import json
+import shlex
+import signal
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+from moto.sagemaker.models import sagemaker_backends
+
+from cloud.cloud_support import IMAGE, JOB, ROLE, assert_the_api_takes, sent
+from support import command, save, table
+from tapetrain.base import signals
+from tapetrain.cloud import aws
+
+NOTHING = {"endpoints": [], "configs": [], "models": []}
+
+
+class Account:
+    """Refuses what SageMaker refuses of a busy endpoint. `script` has the errors of each operation's next calls."""
+
+    def __init__(self):
+        self.backend, self.script = sagemaker_backends["123456789012"]["us-east-1"], defaultdict(list)
+        self.states, self.reason, self.under_way = [], None, None
+
+    def resources(self):
+        held = self.backend.endpoints, self.backend.endpoint_configs, self.backend._models
+        return dict(zip(NOTHING, map(sorted, held), strict=True))
+
+    def served_model(self, name):
+        config = self.backend.endpoint_configs[self.backend.endpoints[name].endpoint_config_name]
+        return self.backend._models[config.production_variants[0]["ModelName"]].primary_container["ModelDataUrl"]
+
+    def goes_through(self, *states, reason=None):
+        """After the next creation or update, each description of the endpoint finds it in the next state."""
+        self.states, self.reason = list(states), reason
+
+    def before_call(self, model, params, **_):
+        request, endpoints = json.loads(params["body"]), self.backend.endpoints
+        if model.name == "DescribeEndpoint" and self.under_way and self.states:
+            self._advance(endpoints[request["EndpointName"]])
+        if self.script[model.name]:
+            error = {"Code": self.script[model.name].pop(0), "Message": "Its own words."}
+            return SimpleNamespace(status_code=400), {"Error": error}
+        if model.name in ("UpdateEndpoint", "DeleteEndpoint"):
+            assert endpoints[request["EndpointName"]].endpoint_status in ("InService", "Failed")
+        if model.name == "DeleteEndpointConfig":
+            assert request["EndpointConfigName"] not in [it.endpoint_config_name for it in endpoints.values()]
+        if model.name in ("CreateEndpoint", "UpdateEndpoint"):
+            self.under_way, self.states = request["EndpointConfigName"], self.states or ["InService"]
+        return (SimpleNamespace(status_code=200), {}) if model.name == "UpdateEndpoint" else None  # moto has none.
+
+    def _advance(self, endpoint):
+        state = self.states.pop(0)
+        if state == "Ctrl-C":
+            signal.raise_signal(signal.SIGINT)
+        endpoint.endpoint_status, endpoint.failure_reason = state, self.reason
+        if not self.states:
+            if not self.reason:
+                endpoint.endpoint_config_name = self.under_way
+            self.under_way = self.reason = None
+
+
+@pytest.fixture
+def account(bucket, calls, monkeypatch, capsys):
+    """Holds the finished jobs first and second."""
+    data = save("train.npz", **table())
+    private = ("--subnet", "subnet-1", "--security-group", "sg-1", "--network-isolation", "--kms-key", "alias/k")
+    for name, flags in (("first", ()), ("second", private)):
+        assert command("launch", *JOB, "--train", data, "--name", name, "--no-wait", *flags) == 0
+    account, real = Account(), aws.client
+
+    def client(service):
+        client = real(service)
+        client.meta.events.register("before-call.sagemaker", account.before_call)
+        return client
+
+    monkeypatch.setattr(aws, "client", client)
+    capsys.readouterr()
+    calls.clear()
+    return account
+
+
+def test_a_job_is_served_by_its_own_image_until_the_printed_command_deletes_it(account, calls, capsys):
+    account.goes_through("Creating", "Creating", "InService")
+    assert command("deploy", "first") == 0
+    (model,) = sent(calls, "CreateModel")
+    artifact = "s3://bucket/runs/first/output/model.tar.gz"
+    assert (model["PrimaryContainer"], model["ExecutionRoleArn"]) == ({"Image": IMAGE, "ModelDataUrl": artifact}, ROLE)
+    assert account.served_model("first") == artifact
+    printed = capsys.readouterr().out
+    assert printed.count("Creating") == 1 and "1 x ml.m5.large" in printed
+    assert "invoke-endpoint --region us-east-1 --endpoint-name first " in printed
+
+    assert command(*shlex.split(printed.rpartition("tapetrain ")[2])) == 0
+    assert account.resources() == NOTHING
+    assert command("deploy", "first", "--delete") == 2
+    assert "There is no endpoint first in us-east-1" in capsys.readouterr().err
+
+
+def test_a_dry_run_only_reads_and_the_endpoint_is_as_private_as_the_job(account, calls, capsys):
+    flags = ("--serving-image", "other:1", "--env", "A=b", "--tag", "team=a", "--instance-count", 2, "--dry-run")
+    assert command("deploy", "second", "--name", "n" * 63, *flags) == 0
+    requests = json.loads(capsys.readouterr().out)
+    assert all(name.startswith("Describe") for name, _ in calls)
+    assert list(requests) == ["CreateModel", "CreateEndpointConfig", "CreateEndpoint"]
+    for operation, request in requests.items():
+        assert_the_api_takes(operation, request)
+        assert request["Tags"] == [{"Key": "team", "Value": "a"}]
+    model, config, _ = requests.values()
+    assert (model["PrimaryContainer"]["Image"], model["PrimaryContainer"]["Environment"]) == ("other:1", {"A": "b"})
+    assert model["VpcConfig"]["Subnets"] == ["subnet-1"] and model["EnableNetworkIsolation"]
+    assert (config["KmsKeyId"], config["ProductionVariants"][0]["InitialInstanceCount"]) == ("alias/k", 2)
+
+
+def test_an_update_keeps_the_machines_and_deletes_the_earlier_parts(account, calls, capsys):
+    assert command("deploy", "first", "--name", "live", "--instance-type", "ml.c5.xlarge") == 0
+    account.backend.endpoints["live"].production_variants[0]["DesiredInstanceCount"] = 3  # As autoscaling does.
+    account.goes_through("Updating", "InService")
+    capsys.readouterr()
+    assert command("deploy", "second", "--name", "live", "--json") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["instance_type"], result["instance_count"]) == ("ml.c5.xlarge", 3)
+    assert account.served_model("live") == result["model"] == "s3://bucket/runs/second/output/model.tar.gz"
+    assert [len(names) for names in account.resources().values()] == [1, 1, 1]
+    assert not sent(calls, "DeleteEndpoint")
+
+
+@pytest.mark.parametrize("refused", ["CreateModel", "CreateEndpointConfig", "CreateEndpoint", None])
+def test_a_failure_at_any_call_leaves_nothing(refused, account, capsys):
+    account.script[refused].append("ResourceLimitExceeded")
+    account.goes_through("Creating", "Failed", reason="Its own words.")
+    assert command("deploy", "first") == 1
+    errors = capsys.readouterr().err
+    assert "Its own words." in errors and "Warning" not in errors
+    assert account.resources() == NOTHING
+
+
+@pytest.mark.parametrize("refused", ["UpdateEndpoint", None])
+def test_a_failed_update_leaves_the_earlier_model_in_service(refused, account, capsys):
+    assert command("deploy", "first") == 0
+    before = account.resources()
+    account.script[refused].append("ResourceLimitExceeded")
+    account.goes_through("Updating", "InService", reason="Its own words.")
+    assert command("deploy", "second", "--name", "first") == 1
+    assert "Its own words." in capsys.readouterr().err
+    assert account.resources() == before and "/first/" in account.served_model("first")
+
+
+def test_a_failed_endpoint_that_could_not_be_deleted_is_replaced_by_the_next(account, capsys):
+    account.goes_through("Failed", reason="No answer to ping.")
+    account.script["DeleteEndpoint"].append("AccessDeniedException")
+    assert command("deploy", "first") == 1
+    assert "No answer to ping. Nor could it be deleted" in capsys.readouterr().err
+    assert command("deploy", "second", "--name", "first") == 0
+    assert "/second/" in account.served_model("first") and len(account.resources()["models"]) == 1
+
+
+def test_ctrl_c_deletes_nothing_in_use_and_delete_later_finds_it_all(account, capsys):
+    # The two names share more than a part's name has room for.
+    name, neighbour = "n" * 50 + "a", "n" * 50 + "b"
+    assert command("deploy", "first", "--name", neighbour) == 0
+    untouched = account.resources()
+    assert command("deploy", "first", "--name", name) == 0
+    account.goes_through("Updating", "Ctrl-C", "Updating", "Updating", "Updating", "Updating", "Updating", "InService")
+    with signals.handled(), pytest.raises(signals.Stopped):
+        command("deploy", "second", "--name", name)
+    assert f"billed until `tapetrain deploy {name} --delete`" in capsys.readouterr().err
+
+    assert command("deploy", name, "--delete", "--dry-run") == 0
+    assert len(json.loads(capsys.readouterr().out)["DeleteModel"]) == 2 and len(account.resources()["models"]) == 3
+    assert command("deploy", name, "--delete") == 0
+    assert account.resources() == untouched
+
+
+def test_an_endpoint_that_someone_else_made_is_neither_changed_nor_deleted(account, capsys):
+    sagemaker = aws.client("sagemaker")
+    sagemaker.create_model(ModelName="m", ExecutionRoleArn=ROLE)
+    variant = {"VariantName": "all", "ModelName": "m", "InstanceType": "ml.m5.large", "InitialInstanceCount": 1}
+    sagemaker.create_endpoint_config(EndpointConfigName="theirs", ProductionVariants=[variant])
+    sagemaker.create_endpoint(EndpointName="first", EndpointConfigName="theirs")
+    assert command("deploy", "first") == command("deploy", "first", "--delete") == 2
+    assert "did not make" in capsys.readouterr().err
+    assert account.resources() == {"endpoints": ["first"], "configs": ["theirs"], "models": ["m"]}
+
+
+def test_a_mistake_or_an_unfinished_job_makes_nothing(account, calls, capsys):
+    for flags, message in (
+        (("--name", "my_model"), "--name cannot be 'my_model'"),
+        (("--instance-type", "m5.large"), "Did you mean 'ml.m5.large'"),
+        (("--role", "the-name-of-a-role-and-no-arn"), "--role cannot be"),
+        (("--env", "a-b=1"), "A name in --env cannot be"),
+        (("--subnet", "subnet-1"), "both --subnet and --security-group"),
+    ):
+        assert command("deploy", "first", *flags) == 2
+        assert message in capsys.readouterr().err
+    for status, message in (("InProgress", "not Completed"), ("Failed", "not Completed"), ("Stopped", "--resume-from")):
+        account.backend.training_jobs["first"].training_job_status = status
+        assert command("deploy", "first") == 1
+        assert message in capsys.readouterr().err
+    assert all(name.startswith("Describe") for name, _ in calls)
