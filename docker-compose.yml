@@ -50,3 +50,21 @@ services:
       - <<: *result
         target: /opt/ml/checkpoints
         source: ${TAPETRAIN_OUTPUT:-container/runs/job${TAPETRAIN_TRAIN:+-own-data}}/checkpoints
+
+  # `docker compose up serve` answers with the model that `train` wrote (see docs/serving.md).
+  serve:
+    profiles: [serve]
+    build:
+      context: .
+      target: cpu
+      args: [BASE_IMAGE]
+    pull_policy: build
+    command: [serve]
+    stop_grace_period: 30s
+    environment: [TAPETRAIN_LABELS, TAPETRAIN_THRESHOLD]
+    # The server has no authentication, so only this machine may reach it.
+    ports: ["127.0.0.1:${TAPETRAIN_PORT:-8080}:8080"]
+    volumes:
+      - <<: *input
+        target: /opt/ml/model
+        source: ${TAPETRAIN_OUTPUT:-container/runs/job${TAPETRAIN_TRAIN:+-own-data}}/model

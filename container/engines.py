@@ -53,6 +53,10 @@ class Docker:
         name = f"--name={self.container}"
         return ["docker", "run", "--rm", "--network=none", name, *flags, self.image, *run.arguments]
 
+    def python_in_network(self, process: subprocess.Popen[str]) -> list[str]:
+        """A command whose loopback is the running container's."""
+        return ["docker", "exec", self.container, "python"]
+
     def terminate(self, process: subprocess.Popen[str]) -> None:
         output_of("docker", "kill", "--signal=TERM", self.container)
 
@@ -119,11 +123,13 @@ class Buildah:
         flags = ["--isolation=chroot", "--cap-add=CAP_SYS_ADMIN", *run.flags()]
         return [*self.buildah, "run", *flags, self.container, "--", *namespaces, *words]
 
+    def python_in_network(self, process: subprocess.Popen[str]) -> list[str]:
+        entering = ["nsenter", f"--target={_pid_one(process)}", "--net"]
+        output_of(*entering, "ip", "link", "set", "lo", "up")
+        return [*entering, sys.executable]
+
     def terminate(self, process: subprocess.Popen[str]) -> None:
-        pid = _pid_one_under(process.pid)
-        if pid is None:
-            raise ProcessLookupError("The container has no PID 1.")
-        os.kill(pid, signal.SIGTERM)
+        os.kill(_pid_one(process), signal.SIGTERM)
 
     def kill(self, process: subprocess.Popen[str]) -> None:
         if pid := _pid_one_under(process.pid):
@@ -131,6 +137,13 @@ class Buildah:
 
     def share_results(self) -> None:
         """The test runs as root too, so it can already read them."""
+
+
+def _pid_one(process: subprocess.Popen[str]) -> int:
+    pid = _pid_one_under(process.pid)
+    if pid is None:
+        raise ProcessLookupError("The container has no PID 1.")
+    return pid
 
 
 def _pid_one_under(ancestor: int) -> int | None:
@@ -146,6 +159,6 @@ def _pid_one_under(ancestor: int) -> int | None:
 def choose(scratch: Path) -> Docker | Buildah:
     if shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0:
         return Docker(scratch)
-    if os.geteuid() == 0 and shutil.which("buildah") and shutil.which("debootstrap"):
+    if os.geteuid() == 0 and all(map(shutil.which, ("buildah", "debootstrap", "ip"))):
         return Buildah(scratch)
-    sys.exit("No Docker engine answers. Start one, or run as root with buildah and debootstrap installed.")
+    sys.exit("No Docker engine answers. Start one, or run as root with buildah, debootstrap and iproute2 installed.")

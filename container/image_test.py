@@ -1,4 +1,4 @@
-"""Build the image and train in it, the way SageMaker and docker compose start it. Needs only Python."""
+"""Build the image, and train and serve in it, the way SageMaker and docker compose start it. Needs only Python."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import engines
-from engines import Buildah, Docker, Run
+from engines import Buildah, Docker, Run, output_of
 
 Engine = Docker | Buildah
 LIMIT_SECONDS = 900
@@ -24,6 +24,13 @@ NO_AWS = {
     "AWS_SECRET_ACCESS_KEY": "test",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
 }
+CLIENT = """
+import http.client, json, sys
+connection = http.client.HTTPConnection("127.0.0.1", 8080, timeout=60)
+connection.request(*json.loads(sys.argv[1]))
+response = connection.getresponse()
+print(json.dumps([response.status, response.read().decode()]))
+"""
 
 
 def expect(what: str, found: object, expected: object) -> None:
@@ -103,6 +110,29 @@ def trains_as_a_sagemaker_job(engine: Engine) -> None:
     completed(root, epochs=2)
 
 
+def serves_what_it_trained(engine: Engine) -> None:
+    run = Run(["serve"], volumes=[f"{engine.scratch / 'trains' / 'model'}:/opt/ml/model:ro"], environment=NO_AWS)
+    with started(engine, run) as process:
+        for line in process.stdout or ():
+            print(f"    {line}", end="", flush=True)
+            if line.startswith("Serving"):
+                break
+        expect("the server's exit code so far", process.poll(), None)
+
+        def call(*request: object) -> list:
+            return json.loads(output_of(*engine.python_in_network(process), "-c", CLIENT, json.dumps(request)))
+
+        expect("the reply to /ping", call("GET", "/ping"), [200, ""])
+        status, text = call("POST", "/invocations", json.dumps({"instances": [[[0] * 16] * 100], "labels": True}))
+        expect("the status of a request", status, 200)
+        (answer,) = json.loads(text)["predictions"]
+        expect("the answer being a probability", 0 < answer["y"][0] < 1, True)
+        expect("its label", answer["y_label"], int(answer["y"][0] > 0.5))
+        expect("the status of a bad request", call("POST", "/invocations", '{"instances": [1]}')[0], 400)
+        engine.terminate(process)
+        expect("the exit code", process.wait(), 0)
+
+
 def stops_on_sigterm_as_pid_1(engine: Engine) -> None:
     root, run = sagemaker_job(engine, "stops", epochs="100000")
     execute(engine, run, code=143, stop_at="val_loss=")
@@ -153,6 +183,7 @@ def check(engine: Engine, target: str) -> None:
         *([cuda_libraries_resolve] if target == "gpu" else []),
         pip_installs_at_run_time,
         trains_as_a_sagemaker_job,
+        serves_what_it_trained,
         stops_on_sigterm_as_pid_1,
         reports_a_wrong_setting,
         runs_and_resumes_the_compose_demo,

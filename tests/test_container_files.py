@@ -79,6 +79,14 @@ def test_every_variable_reaches_the_container():
     }
 
 
+def test_the_server_is_asked_for_by_name_reads_the_jobs_model_and_is_published_on_loopback():
+    assert list(services()) == ["train"]
+    found = services(COMPOSE_PROFILES="serve", TAPETRAIN_TRAIN="data", TAPETRAIN_PORT="9000")
+    assert mounts(found["serve"]) == {"/opt/ml/model": mounts(found["train"])["/opt/ml/model"]}
+    (port,) = found["serve"]["ports"]
+    assert (port["host_ip"], port["published"], port["target"]) == ("127.0.0.1", "9000", 8080)
+
+
 def test_only_the_override_asks_for_a_gpu():
     plain, gpu = services()["train"], services("gpu")["train"]
     assert (plain["build"]["target"], gpu["build"]["target"]) == ("cpu", "gpu")

@@ -25,6 +25,9 @@ _THRESHOLD: dict[str, Any] = {
     "metavar": "T|best",
     "help": "A probability above it is a positive. best is the one that the job chose. Default: 0.5.",
 }
+_BATCH_SIZE = click.option(
+    "--batch-size", type=click.IntRange(1), help="The most examples in one call. Default: by their size."
+)
 _MODEL_AND_DATA = [
     click.argument("model_dir", type=Path, metavar="MODEL"),
     click.argument("path", type=Path),
@@ -32,7 +35,7 @@ _MODEL_AND_DATA = [
     click.option("--input-keys", metavar="KEYS", help="The model's input arrays, if not named as in training."),
     click.option("--label-keys", metavar="KEYS", help="The arrays to score against, one per head; [] for none."),
     click.option("--threshold", **_THRESHOLD),
-    click.option("--batch-size", type=click.IntRange(1), help="The most examples in one call. Default: by their size."),
+    _BATCH_SIZE,
     click.option("--scratch-dir", metavar="DIR", help="Where arrays both deflated and in Fortran order are inflated."),
 ]
 
@@ -72,4 +75,37 @@ def evaluate(model_dir: Path, path: Path, split: str | None, threshold: Any, as_
     evaluation.run(model_dir, path, split, parse_settings(given), threshold, as_json)
 
 
-COMMANDS: list[click.Command] = [predict, evaluate]
+@click.command()
+@click.argument("model_dir", type=Path, required=False, metavar="[MODEL]")
+@click.option("--host", metavar="H", help="The address to listen on. Default: 127.0.0.1, or 0.0.0.0 with no MODEL.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8080,
+    envvar="SAGEMAKER_BIND_TO_PORT",
+    metavar="P",
+    help="0 takes any free one. Default: 8080.",
+)
+@click.option("--labels", is_flag=True, envvar="TAPETRAIN_LABELS", help="Put each head's label beside its output.")
+@click.option("--threshold", envvar="TAPETRAIN_THRESHOLD", **_THRESHOLD)
+@click.option(
+    "--max-payload-mb",
+    type=click.IntRange(0, 100),
+    default=6,
+    envvar="SAGEMAKER_MAX_PAYLOAD_IN_MB",
+    metavar="MB",
+    help="The largest body of a request. Default: 6.",
+)
+@_BATCH_SIZE
+def serve(**options: Any) -> None:
+    """Answer GET /ping and POST /invocations with an exported model.
+
+    MODEL is a run's output folder, its model/ folder, or model/000000001. With no MODEL, this is the container's
+    server for SageMaker: it reads /opt/ml/model and listens on every address.
+    """
+    from tapetrain.serving.server import running
+
+    running.run(running.Options(**options))
+
+
+COMMANDS: list[click.Command] = [predict, evaluate, serve]

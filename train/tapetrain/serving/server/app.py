@@ -1,0 +1,123 @@
+"""The HTTP side of the server: routes, headers and limits."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from tapetrain.serving.server.messages import JSON, MEDIA_TYPES, Invocation, Refusal, Reply
+
+MB = 2**20
+MOST_PAYLOAD_MB = 100  # SageMaker's limit for all the requests that a batch transform has open.
+MOST_HELD_BYTES = 256 * MB  # In all bodies that are arriving or waiting.
+BODY_SECONDS = 60.0
+_LINGER_SECONDS, _SILENCE_SECONDS = 10.0, 1.0
+_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # The one header of a caller's own that SageMaker passes on.
+
+
+def make_app(
+    reply_to: Callable[[Invocation], Awaitable[Reply]], max_payload_mb: int, labels: bool, shapes_vary: bool
+) -> Starlette:
+    parameters = {
+        "MaxConcurrentTransforms": min(2, MOST_PAYLOAD_MB // max_payload_mb),  # One arrives while one is answered.
+        "BatchStrategy": "SINGLE_RECORD" if shapes_vary else "MULTI_RECORD",  # A request's examples have one shape.
+        "MaxPayloadInMB": max_payload_mb,
+    }
+
+    async def ping(_: Request) -> Response:
+        return Response()
+
+    async def execution_parameters(_: Request) -> Response:
+        return JSONResponse(parameters)
+
+    routes = [
+        Route("/invocations", _Invocations(reply_to, max_payload_mb, labels).post, methods=["POST"]),
+        Route("/ping", ping, methods=["GET", "POST"]),
+        Route("/execution-parameters", execution_parameters),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+
+
+async def _no_such_route(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    text = f"{error.detail}. This server answers POST /invocations and GET /ping."
+    return JSONResponse({"error": text}, error.status_code, error.headers)
+
+
+class _Invocations:
+    def __init__(self, reply_to: Callable[[Invocation], Awaitable[Reply]], max_payload_mb: int, labels: bool) -> None:
+        self._reply_to, self._max_payload_mb, self._labels = reply_to, max_payload_mb, labels
+        self._held_bytes = 0
+
+    async def post(self, request: Request) -> Response:
+        headers, body = request.headers, bytearray()
+        try:
+            content_type = _content_type(headers.get("content-type"))
+            await self._read(request, body)
+            labels = self._labels or "labels" in re.split(r"[,;\s]+", headers.get(_ATTRIBUTES, ""))
+            reply = await self._reply_to(Invocation(body, content_type, _accepted(headers.get("accept")), labels))
+        except Refusal as refusal:
+            return _BeforeTheBodyEnds(refusal.reply)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        finally:
+            self._held_bytes -= len(body)
+        return Response(reply.body, reply.status, media_type=reply.content_type)
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    self._check_size(len(body) + len(chunk))  # A chunked body states no length.
+                    if self._held_bytes + len(chunk) > MOST_HELD_BYTES:
+                        raise Refusal("Too many requests are waiting. Try again.", 503)
+                    body += chunk
+                    self._held_bytes += len(chunk)
+        except TimeoutError:
+            raise Refusal(f"The body did not arrive within {BODY_SECONDS:g} seconds.", 408) from None
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._max_payload_mb * MB):
+            advice = "Send fewer examples at once, or raise --max-payload-mb"
+            raise Refusal(f"The body is larger than the limit of {limit:,} bytes. {advice}.", 413)
+
+
+def _content_type(header: str | None) -> str:
+    name = (header or JSON).partition(";")[0].strip().lower()
+    if name not in MEDIA_TYPES:
+        raise Refusal(f"The Content-Type must be one of {', '.join(MEDIA_TYPES)}, but it is {name!r}.", 415)
+    return name
+
+
+def _accepted(header: str | None) -> str:
+    """The best-liked of the types that can be written, and else JSON."""
+    liking = {}
+    for choice in (header or "").lower().split(","):
+        name, quality = choice.partition(";")[0].strip(), re.search(r";\s*q=([01](\.[0-9]*)?)", choice)
+        if name in MEDIA_TYPES:
+            liking[name] = float(quality[1]) if quality else 1.0
+    return max((name for name in liking if liking[name]), key=liking.__getitem__, default=JSON)
+
+
+class _BeforeTheBodyEnds(Response):
+    """Many clients read nothing until they have sent everything. Closing at once would hide the reply from them."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply.body, reply.status, {"connection": "close"}, reply.content_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while (await asyncio.wait_for(receive(), _SILENCE_SECONDS)).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})

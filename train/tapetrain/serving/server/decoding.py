@@ -1,0 +1,159 @@
+"""From a request's body to the arrays that the model takes. Nothing here unpickles or runs any of it."""
+
+import io
+import json
+import math
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from tapetrain.base.console import some
+from tapetrain.base.errors import first_line
+from tapetrain.base.inputs import Input
+from tapetrain.metrics.sums import Arrays
+from tapetrain.serving.server.messages import CSV, JSON, Invocation, Refusal
+from tapetrain.serving.signatures import DEFAULT_SIGNATURE, REST_SIGNATURE
+
+_SIGNATURES = (DEFAULT_SIGNATURE, REST_SIGNATURE, "serve", "")  # They all compute the same.
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Question(NamedTuple):
+    arrays: Arrays
+    labels: bool
+    by_column: bool = False  # TensorFlow Serving answers `inputs` with `outputs`, and `instances` with `predictions`.
+
+
+def decode(invocation: Invocation, inputs: dict[str, Input]) -> Question:
+    if invocation.content_type == JSON:
+        return _from_json(invocation, inputs)
+    if len(inputs) > 1:
+        raise Refusal(f"The model has the inputs {some(inputs)}, and only {JSON} can name several.", 415)
+    ((name, expected),) = inputs.items()
+    read = _from_csv if invocation.content_type == CSV else _from_npy
+    return Question({name: _checked(name, expected, read(name, expected, invocation.body))}, invocation.labels)
+
+
+def shape_text(expected: Input) -> str:
+    """As a request has it, with the examples first."""
+    sizes = ["N", *("any" if size is None else str(size) for size in expected.shape)]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+
+def _unfit(name: str, expected: Input, found: str) -> Refusal:
+    return Refusal(f"The input {name!r} takes {expected.dtype} of shape {shape_text(expected)}, but {found}.")
+
+
+def _from_json(invocation: Invocation, inputs: dict[str, Input]) -> Question:
+    try:
+        request = json.loads(invocation.body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The body is not JSON: {error}.") from None
+    if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+        raise Refusal(f'Send an object with either "instances" or "inputs". The model takes {_listed(inputs)}.')
+    if request.get("signature_name", "") not in _SIGNATURES:
+        raise Refusal(f"Only the signature {DEFAULT_SIGNATURE} is served, not {request['signature_name']!r}.")
+    if not isinstance(labels := request.get("labels", invocation.labels), bool):
+        raise Refusal('"labels" must be true or false.')
+    by_column = "inputs" in request
+    named = _by_name(request["inputs"], inputs) if by_column else _from_instances(request["instances"], inputs)
+    arrays = {name: _checked(name, it, _from_lists(name, it, named[name])) for name, it in inputs.items()}
+    if len({len(values) for values in arrays.values()}) > 1:
+        shapes = ", ".join(f"{name!r} has the shape {values.shape}" for name, values in arrays.items())
+        raise Refusal(f"Every input needs one row per example, but {shapes}.")
+    return Question(arrays, labels, by_column)
+
+
+def _from_instances(instances: Any, inputs: dict[str, Input]) -> dict[str, Any]:
+    if isinstance(instances, dict):
+        raise Refusal(f'"instances" is a list of examples, and "inputs" takes arrays by name: {_listed(inputs)}.')
+    if not (isinstance(instances, list) and instances and isinstance(instances[0], dict)):
+        return _by_name(instances, inputs)
+    examples = [_by_name(instance, inputs) for instance in instances]
+    return {name: [example[name] for example in examples] for name in inputs}
+
+
+def _by_name(given: Any, inputs: dict[str, Input]) -> dict[str, Any]:
+    """The only input needs no name."""
+    if not isinstance(given, dict) and len(inputs) == 1:
+        return dict.fromkeys(inputs, given)
+    if not isinstance(given, dict) or given.keys() != inputs.keys():
+        names = some(given) if isinstance(given, dict) else ""
+        raise Refusal(f"The model takes {_listed(inputs)}, but the request names {names or 'no input'}.")
+    return given
+
+
+def _listed(inputs: dict[str, Input]) -> str:
+    return " and ".join(f"{name!r} of shape {shape_text(it)}" for name, it in inputs.items())
+
+
+def _from_lists(name: str, expected: Input, lists: Any) -> np.ndarray:
+    # As objects. Left to itself, NumPy would read text as numbers, and widen every value to the longest text.
+    values = np.array(lists, object)
+    others = set(map(type, values.ravel())) - {float, int, bool}
+    if list in others:
+        shapes = dict.fromkeys(np.array(example, object).shape for example in lists)
+        raise _unfit(name, expected, f"the request's lists are uneven: its examples have the shapes {some(shapes)}")
+    if others:
+        first = next(value for value in values.ravel() if type(value) in others)
+        raise _unfit(name, expected, f"the request holds {'null' if first is None else reprlib.repr(first)}")
+    return values
+
+
+def _from_csv(name: str, expected: Input, body: bytes | bytearray) -> np.ndarray:
+    """A line is one example, flattened."""
+    lines = body.decode("utf-8-sig", errors="replace").strip().splitlines()
+    if not lines:
+        raise _unfit(name, expected, "the request is empty")
+    options: dict[str, Any] = {"delimiter": ",", "quotechar": '"', "comments": None, "ndmin": 2}
+    try:
+        table = np.loadtxt(lines, np.float64, **options)
+        if np.dtype(expected.dtype).kind in "iu" and np.abs(table).max() >= _EXACT_IN_FLOAT64:
+            table = np.loadtxt(lines, expected.dtype, **options)
+    except ValueError as error:
+        cause = str(error).partition("; use `usecols`")[0].rstrip(".")
+        raise _unfit(name, expected, f"the CSV is not lines of numbers alone: {cause}") from None
+    try:
+        return table.reshape(len(table), *(size or -1 for size in expected.shape))
+    except ValueError:
+        raise _unfit(name, expected, f"the CSV has the shape {table.shape}") from None
+
+
+def _from_npy(name: str, expected: Input, body: bytes | bytearray) -> np.ndarray:
+    """Not np.load, which sets aside all the memory that a header claims."""
+    stream = io.BytesIO(body)
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(stream)
+    except Exception as error:  # A damaged header fails in many ways.
+        raise Refusal(f"The body is not what np.save writes ({first_line(error)}).") from None
+    if dtype.kind not in "biuf":
+        raise _unfit(name, expected, f"the request holds {dtype} of shape {shape}")
+    _check_shape(name, expected, shape)
+    data, size = stream.read(), math.prod(shape) * dtype.itemsize
+    if len(data) != size:
+        raise Refusal(f"An array of {dtype} and shape {shape} has {size:,} bytes, but the body holds {len(data):,}.")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
+
+
+def _check_shape(name: str, expected: Input, shape: tuple[int, ...]) -> None:
+    sizes = zip((None, *expected.shape), shape, strict=False)
+    if len(shape) != 1 + len(expected.shape) or any(found < 1 or size not in (None, found) for size, found in sizes):
+        raise _unfit(name, expected, f"the request has the shape {shape}")
+
+
+def _checked(name: str, expected: Input, values: np.ndarray) -> np.ndarray:
+    """Floats may be rounded, and nothing else may change."""
+    _check_shape(name, expected, values.shape)
+    try:
+        with np.errstate(all="ignore"):
+            converted = values.astype(expected.dtype)
+    except (OverflowError, ValueError) as error:
+        raise _unfit(name, expected, f"a value does not fit that type: {error}") from None
+    fits = np.isfinite(converted) if converted.dtype.kind == "f" else converted == values
+    if not fits.all():
+        place = tuple(np.argwhere(~fits)[0])
+        raise _unfit(name, expected, f"example {place[0]} holds {values[place]}")
+    return converted

@@ -1,0 +1,27 @@
+"""What passes between the HTTP side and the model's side."""
+
+import json
+from typing import NamedTuple
+
+JSON, NPY, CSV = "application/json", "application/x-npy", "text/csv"
+MEDIA_TYPES = (JSON, NPY, CSV)
+_LONGEST_ERROR = 1000  # It may quote the request.
+
+
+class Invocation(NamedTuple):
+    body: bytes | bytearray
+    content_type: str
+    accept: str  # The one type that the reply is to have.
+    labels: bool  # Whether HEAD_label is wanted, unless the body says otherwise.
+
+
+class Reply(NamedTuple):
+    body: bytes
+    content_type: str = JSON
+    status: int = 200
+
+
+class Refusal(Exception):
+    def __init__(self, text: str, status: int = 400) -> None:
+        super().__init__(text)
+        self.reply = Reply(json.dumps({"error": text[:_LONGEST_ERROR]}).encode(), JSON, status)

@@ -1,0 +1,103 @@
+"""The model's side of the server: from the bodies of the waiting requests to their replies."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tapetrain.base import console
+from tapetrain.base.errors import InputError, first_line
+from tapetrain.data.batching import automatic_limit
+from tapetrain.metrics.sums import Arrays
+from tapetrain.serving.labels import Thresholds, with_labels
+from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.server.decoding import Question, decode
+from tapetrain.serving.server.encoding import encode
+from tapetrain.serving.server.merging import Merger, row_count
+from tapetrain.serving.server.messages import Invocation, Refusal, Reply
+
+if TYPE_CHECKING:
+    from tapetrain.serving.served import Served
+
+MOST_VALUES_IN_A_REPLY = 10**7
+_WARM_UP_LENGTH = 16  # For an axis whose size the model leaves open.
+
+
+class Responder:
+    def __init__(self, model: Served, manifest: Manifest, thresholds: Thresholds, batch_size: int | None) -> None:
+        self._model, self._manifest, self._thresholds, self._batch_size = model, manifest, thresholds, batch_size
+        self._merger = Merger(model)
+
+    def warm_up(self) -> None:
+        """The first call optimises the graph. A stateful model would remember it."""
+        if self._model.rows:
+            return
+        shapes = {name: [size or _WARM_UP_LENGTH for size in it.shape] for name, it in self._manifest.inputs.items()}
+        with suppress(Exception):  # A model may refuse made-up values.
+            self._model({name: np.ones((1, *shape)) for name, shape in shapes.items()})
+
+    def __call__(self, invocations: list[Invocation]) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        questions: dict[int, Question] = {}
+        for number, invocation in enumerate(invocations):
+            with _replying_to_errors(replies, number):
+                questions[number] = self._within_limit(decode(invocation, self._manifest.inputs))
+        for group in self._groups(questions):
+            merged = self._merger([questions[number].arrays for number in group])
+            for place, number in enumerate(group):
+                with _replying_to_errors(replies, number):
+                    question = questions[number]
+                    outputs = merged[place] if merged else self._in_parts(question.arrays)
+                    if question.labels:
+                        outputs = with_labels(outputs, self._manifest.heads, self._thresholds)
+                    replies[number] = encode(outputs, invocations[number].accept, question.by_column)
+        return [replies[number] for number in range(len(invocations))]
+
+    def _within_limit(self, question: Question) -> Question:
+        """With many classes, a small body can ask for more than memory holds."""
+        values = row_count(question.arrays) * self._output_bytes(question.arrays) // 4
+        if values > MOST_VALUES_IN_A_REPLY:
+            limit = f"the limit is {MOST_VALUES_IN_A_REPLY:,}"
+            raise Refusal(f"The reply would hold {values:,} values, and {limit}. Send fewer examples at once.", 413)
+        return question
+
+    def _groups(self, questions: dict[int, Question]) -> Iterator[list[int]]:
+        """Requests that fit one call together. A stateful model knows each example by its row, so it gets none."""
+        by_shape: dict[tuple, list[int]] = {}
+        for number, question in questions.items():
+            by_shape.setdefault(tuple(it.shape[1:] for it in question.arrays.values()), []).append(number)
+        for numbers in by_shape.values():
+            largest = max(row_count(questions[number].arrays) for number in numbers)
+            most = 1 if self._model.rows else max(self._most_in_a_call(questions[numbers[0]].arrays) // largest, 1)
+            yield from (numbers[start : start + most] for start in range(0, len(numbers), most))
+
+    def _in_parts(self, arrays: Arrays) -> Arrays:
+        most = self._most_in_a_call(arrays)
+        starts = range(0, row_count(arrays), most)
+        parts = [self._model({name: it[start : start + most] for name, it in arrays.items()}) for start in starts]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _most_in_a_call(self, arrays: Arrays) -> int:
+        example_bytes = 4 * sum(values[0].size for values in arrays.values()) + self._output_bytes(arrays)
+        return self._model.rows or self._batch_size or automatic_limit(example_bytes, on_gpu=False)
+
+    def _output_bytes(self, arrays: Arrays) -> int:
+        return self._model.output_bytes({name: values.shape[1:] for name, values in arrays.items()})
+
+
+@contextmanager
+def _replying_to_errors(replies: dict[int, Reply], number: int) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        replies[number] = refusal.reply
+    except InputError as error:
+        replies[number] = Refusal(str(error)).reply
+    except Exception as error:
+        for line in traceback.format_exc().splitlines():
+            console.aside(line)
+        replies[number] = Refusal(f"The request could not be answered ({first_line(error)}).", 500).reply

@@ -1,0 +1,123 @@
+"""One run of `serve`, from top to bottom."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tapetrain.base import console, signals, streams
+from tapetrain.base.errors import InputError
+from tapetrain.serving.answers import load
+from tapetrain.serving.labels import Threshold, choose_thresholds, describe_thresholds
+from tapetrain.serving.manifest import Manifest, find_version
+from tapetrain.serving.server.app import MOST_PAYLOAD_MB, make_app
+from tapetrain.serving.server.decoding import shape_text
+from tapetrain.serving.server.responder import Responder
+from tapetrain.serving.server.waiting import WaitingLine
+
+_MOST_HEADER_BYTES = 2**16
+_GRACE_SECONDS = 25  # SageMaker sends SIGKILL 30 seconds after SIGTERM.
+_IDLE_SECONDS = 75  # Longer than a proxy usually keeps a connection, so that none is closed as it is reused.
+
+
+@dataclass(frozen=True)
+class Options:
+    model_dir: Path | None  # None in the container.
+    host: str | None
+    port: int
+    threshold: Threshold
+    labels: bool
+    max_payload_mb: int
+    batch_size: int | None
+
+    @property
+    def folder(self) -> Path:
+        return self.model_dir or Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "model")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return self.host or ("127.0.0.1" if self.model_dir else "0.0.0.0"), self.port
+
+
+def run(options: Options) -> None:
+    """Until a signal, and then until the open requests are answered."""
+    with streams.never_failing():
+        server, listener = prepare(options)
+        with listener, signals.deferred():
+            server.run([listener])
+        console.say("Stopped serving.")
+
+
+def prepare(options: Options) -> tuple[uvicorn.Server, socket.socket]:
+    version = find_version(options.folder)
+    manifest = Manifest.read(version)
+    thresholds = choose_thresholds(options.threshold, manifest.heads, manifest.thresholds)
+    # Listening comes before loading: a port that is taken shows at once, and an early /ping waits for the model.
+    listener = _listen(*options.address)
+    model = load(version, manifest, with_masks=False)
+    responder = Responder(model, manifest, thresholds, options.batch_size)
+    responder.warm_up()
+    if model.rows:
+        console.warn("The model is stateful: each request continues from the one before, whoever sent it.")
+    shapes_vary = any(None in it.shape for it in manifest.inputs.values())
+    max_payload_mb = options.max_payload_mb or MOST_PAYLOAD_MB  # A batch transform's 0 means no limit.
+    config = uvicorn.Config(
+        make_app(WaitingLine(responder).reply_to, max_payload_mb, options.labels, shapes_vary),
+        http=_Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    rows = {f"input {name}": f"{it.dtype} of shape {shape_text(it)}" for name, it in manifest.inputs.items()}
+    rows["outputs"] = ", ".join(model.outputs) + describe_thresholds(thresholds)
+    console.table(f"Serving {version} at {_url(listener)}/invocations", rows)
+    return _Server(config), listener
+
+
+class _Server(uvicorn.Server):
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn watches for SIGTERM and SIGINT, but not for SIGHUP."""
+        return await super().on_tick(counter) or signals.received() is not None
+
+
+class _Connection(HttpToolsProtocol):
+    """httptools would collect headers without end."""
+
+    _header_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response("The headers are too long.")
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Else each reply's body waits 40 ms.
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
