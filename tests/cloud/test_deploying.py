@@ -163,7 +163,7 @@ def test_ctrl_c_deletes_nothing_in_use_and_delete_later_finds_it_all(account, ca
     assert command("deploy", "first", "--name", neighbour) == 0
     untouched = account.resources()
     assert command("deploy", "first", "--name", name) == 0
-    account.goes_through("Updating", "Ctrl-C", "Updating", "Updating", "Updating", "Updating", "Updating", "InService")
+    account.goes_through("Ctrl-C", *["Updating"] * 5, "InService")
     with signals.handled(), pytest.raises(signals.Stopped):
         command("deploy", "second", "--name", name)
     assert f"billed until `tapetrain deploy {name} --delete`" in capsys.readouterr().err
@@ -195,6 +195,7 @@ def test_a_mistake_or_an_unfinished_job_makes_nothing(account, calls, capsys):
     ):
         assert command("deploy", "first", *flags) == 2
         assert message in capsys.readouterr().err
+    assert command("deploy", "runs/first") == 2 and "serves a local model" in capsys.readouterr().err
     for status, message in (("InProgress", "not Completed"), ("Failed", "not Completed"), ("Stopped", "--resume-from")):
         account.backend.training_jobs["first"].training_job_status = status
         assert command("deploy", "first") == 1

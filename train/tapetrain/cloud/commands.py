@@ -183,6 +183,8 @@ def deploy(job: str, name: str | None, delete: bool, dry_run: bool, as_json: boo
     from tapetrain.cloud import aws, deploy, searches
     from tapetrain.cloud.endpoint import Endpoint
 
+    if "/" in job:
+        raise InputError(f"deploy takes a SageMaker job's name, not {job}. `tapetrain serve` serves a local model.")
     with _reporting(as_json or dry_run) as result:
         sagemaker = aws.client("sagemaker")
         endpoint = Endpoint(name or job, sagemaker)

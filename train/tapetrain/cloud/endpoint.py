@@ -70,24 +70,31 @@ class Endpoint:
 
     def deploy(self, requests: dict[str, dict[str, Any]]) -> None:
         """After a failure there is what there was before: the earlier model in service, or nothing."""
-        part, made = requests["CreateModel"]["ModelName"], []
+        part, is_new = requests["CreateModel"]["ModelName"], "CreateEndpoint" in requests
+        made, under_way = [], False
         try:
             self._sagemaker.create_model(**requests["CreateModel"])
             made.append(part)
             self._sagemaker.create_endpoint_config(**requests["CreateEndpointConfig"])
-            after = self._switch(requests)
-            if not after:
-                raise JobError(f"The endpoint {self.name} was deleted while it was being deployed.")
-            # A failed update goes back to InService, with the earlier configuration.
-            if (after["EndpointStatus"], after["EndpointConfigName"]) != ("InService", part):
-                reason = after.get("FailureReason") or "SageMaker gives no reason"
-                outcome = self._undo() if "CreateEndpoint" in requests else _after_failed_update(after)
-                raise JobError(
-                    f"The endpoint {self.name} could not serve the model: {reason.rstrip('.')}. {outcome} "
-                    f"`aws logs tail /aws/sagemaker/Endpoints/{self.name} --since 3h` shows the server's log."
-                )
+            if is_new and self.describe():
+                self._remove()  # A failed one, which can only be deleted.
+            try:
+                under_way = True
+                if is_new:
+                    self._sagemaker.create_endpoint(**requests["CreateEndpoint"])
+                else:
+                    self._sagemaker.update_endpoint(**requests["UpdateEndpoint"])
+            except ClientError as error:
+                under_way = aws.is_passing(error)  # Only a plain refusal is sure to have started nothing.
+                raise
+            time.sleep(follow.POLL_SECONDS)  # Asked at once, SageMaker might still describe the state before.
+            after, under_way = self.wait(), False
+            self._check_serving(after, part, is_new)
         finally:
-            self._tidy(made)
+            if under_way:
+                self._warn_of_bill()
+            else:
+                self._tidy(made)
 
     def deletions(self) -> dict[str, list[str]]:
         """What `delete` would delete, by operation."""
@@ -107,22 +114,24 @@ class Endpoint:
         if not (self.describe() or self._parts()):
             raise InputError(f"There is no endpoint {self.name} in {self.region}. Check its --name, and the region.")
 
-    def _switch(self, requests: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
-        if "CreateEndpoint" in requests and self.describe():
-            self._remove()  # A failed one, which can only be deleted.
-        accepted = False
-        try:
-            if "CreateEndpoint" in requests:
-                self._sagemaker.create_endpoint(**requests["CreateEndpoint"])
-            else:
-                self._sagemaker.update_endpoint(**requests["UpdateEndpoint"])
-            accepted = True
-            time.sleep(follow.POLL_SECONDS)  # Asked at once, SageMaker might still describe the state before.
-            return self.wait()
-        except BaseException as error:
-            if accepted or not isinstance(error, ClientError):
-                console.warn(f"The deployment may go on, and is then billed until `{self.how_to_delete}`.")
-            raise
+    def _check_serving(self, description: dict[str, Any] | None, part: str, is_new: bool) -> None:
+        if not description:
+            raise JobError(f"The endpoint {self.name} was deleted while it was being deployed.")
+        status = description["EndpointStatus"]
+        if status == "InService" and description["EndpointConfigName"] == part:
+            return
+        if is_new:
+            outcome = self._undo()
+        else:  # A failed update goes back to the earlier configuration.
+            outcome = "It still serves the earlier model." if status == "InService" else f"Its status is {status}."
+        reason = description.get("FailureReason") or "SageMaker gives no reason"
+        raise JobError(
+            f"The endpoint {self.name} could not serve the model: {reason.rstrip('.')}. {outcome} "
+            f"`aws logs tail /aws/sagemaker/Endpoints/{self.name} --since 3h` shows the server's log."
+        )
+
+    def _warn_of_bill(self) -> None:
+        console.warn(f"The deployment may go on, and is billed until `{self.how_to_delete}`.")
 
     def _undo(self) -> str:
         """Say what is left. A refusal here must not hide why the endpoint failed."""
@@ -141,6 +150,7 @@ class Endpoint:
         try:
             unused, description = {*self._parts(), *made}, self.describe()
             if description and description["EndpointStatus"] not in ("InService", "Failed"):
+                self._warn_of_bill()
                 return  # It may need both the earlier parts and the new ones.
             for part in sorted(unused - {description["EndpointConfigName"] if description else None}):
                 with aws.unless_missing():
@@ -159,8 +169,3 @@ class Endpoint:
 
     def _is_part(self, name: str) -> bool:
         return bool(re.fullmatch(f"{self._prefix}[0-9a-f]{{8}}", name))
-
-
-def _after_failed_update(description: dict[str, Any]) -> str:
-    status = description["EndpointStatus"]
-    return "It still serves the earlier model." if status == "InService" else f"Its status is {status}."
