@@ -44,9 +44,6 @@ def trained(model: str, folder: Path) -> tuple[Path, list[bytes], np.ndarray]:
 
     version = folder / "model/000000001"
     loaded = tf.saved_model.load(str(version))
-    head = (
-        "POST /invocations HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n"
-    )
     bodies = [json.dumps({"instances": [row]}) for row in x.tolist()]
     requests = [f"{HEAD}Content-Length: {len(body)}\r\n\r\n{body}".encode() for body in bodies]
     return version, requests, loaded.signatures["serving_default"](X=x)["y"].numpy()
