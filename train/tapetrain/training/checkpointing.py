@@ -10,6 +10,7 @@ from tapetrain.base import console, signals
 from tapetrain.base.errors import JobError, first_line
 from tapetrain.base.runtime import tf
 from tapetrain.hosts.cluster import Cluster
+from tapetrain.training import variables
 from tapetrain.training.checkpoint import Checkpoint
 from tapetrain.training.checkpoint_files import CheckpointFolder
 from tapetrain.training.hooks import Diverged, Hook
@@ -49,6 +50,7 @@ class Checkpointing(Hook):
         save, back_up = self._cluster.gather([now - self._saved_at >= self._seconds, now >= self._backup_due])[0]
         if save and not state.skipped_in_a_row:
             self._save(state)
+            variables.detach(self.backup.variables.values())
         elif back_up and not state.skipped_in_a_row:
             self._back_up()
 
@@ -117,7 +119,8 @@ class Checkpointing(Hook):
 
     def _back_up(self) -> None:
         began = time.monotonic()
-        self._backup = self._take()
+        self._backup = self._take()  # Frees the last one before anything is copied, so that there are never two.
+        variables.detach(self._backup.variables.values())
         self._backup_due = began + (time.monotonic() - began) / _TIME_FOR_BACKUPS
 
 

@@ -68,6 +68,11 @@ def is_first_replica() -> tf.Tensor:
     return tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
 
 
+def own_copy(variable: tf.Variable) -> tf.Variable:
+    """This replica's, inside `Devices.run`."""
+    return next((it for it in getattr(variable, "values", ()) if it.handle is variable.handle), variable)
+
+
 def sum_over_replicas(values: Any) -> Any:
     """For tensors or variables, in any structure, inside `Devices.run`."""
     replica, tensors = tf.distribute.get_replica_context(), tf.nest.map_structure(tf.identity, values)

@@ -15,7 +15,7 @@ from tapetrain.data.loader import Loader
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
-from tapetrain.models.fused_lstm import fused
+from tapetrain.models.fused_layers import fused
 from tapetrain.models.network import stateful_layers
 from tapetrain.settings import Settings
 from tapetrain.training.state import TrainState
@@ -23,6 +23,7 @@ from tapetrain.training.step_runner import CallOptions, NotCompilable, OutOfMemo
 from tapetrain.training.steps.step import Step, Steps
 
 _MICRO_BATCHES_THAT_REPAY_COMPILING = 100
+_UPDATED_VALUES_THAT_REPAY_COMPILING = 2 * 10**8  # Parameters times micro-batches.
 _CONVOLUTIONS = ("Conv", "SeparableConv", "DepthwiseConv")
 
 
@@ -101,7 +102,7 @@ class Runner:
         shown = [0, 0]  # How many steps the listeners have seen begin and end; a retry starts from the first.
         while True:
             if split not in self._evaluations:
-                traced = self._traced(self._steps.for_evaluation, loader, self._every_test_step)
+                traced = self._traced_for_evaluation(loader)
                 self._evaluations[split] = traced, count()  # Every epoch of the stream has the same order.
             evaluation, epochs = self._evaluations[split]
             try:
@@ -151,17 +152,22 @@ class Runner:
             runner.stream.close()
 
     def _traced_for_training(self) -> StepRunner:
-        return self._traced(self._steps.for_training, self.loader, self._every_step, may_choose_xla=True)
-
-    def _traced(
-        self, choose: Callable[[Loader], Step], loader: Loader, every_step: bool, may_choose_xla: bool = False
-    ) -> StepRunner:
         with self._steps.scope():
-            step = choose(loader)
-        xla = self._wants_xla(step) if may_choose_xla else self._xla_setting == "true"
+            step = self._steps.for_training(self.loader)
+        xla = self._wants_xla(step)
+        accumulates = self.loader.splits_batches or self._devices.replicas > 1 or self._every_step
+        with self._steps.tracing_training(accumulates, xla):
+            return self._traced(step, self.loader, xla, self._every_step)
+
+    def _traced_for_evaluation(self, loader: Loader) -> StepRunner:
+        with self._steps.scope():
+            step = self._steps.for_evaluation(loader)
+        return self._traced(step, loader, self._xla_setting == "true", self._every_test_step)
+
+    def _traced(self, step: Step, loader: Loader, xla: bool, every_step: bool) -> StepRunner:
         options = CallOptions(xla, every_step, static_sizes=self._steps.program.as_under_fit or self._is_stateful)
         fusable = [] if xla else self._steps.layers
-        with blaming("The model or its loss cannot run on a batch"), fused(fusable):
+        with blaming("The model or its loss cannot run on a batch"), fused(fusable), self._steps.tracing_model():
             return StepRunner(step, loader, self._scorer, self._devices, self._cluster, options)
 
     @property
@@ -178,7 +184,12 @@ class Runner:
         if not self._devices.on_gpu:
             own_kernels |= any(type(layer).__name__.startswith(_CONVOLUTIONS) for layer in layers)
         one_shape = not self.loader.examples.ragged and batching.even and batching.replicas == 1 and step.passes == 1
-        repays = batching.steps_per_epoch * batching.accumulation_steps >= _MICRO_BATCHES_THAT_REPAY_COMPILING
+        micro_batches = batching.steps_per_epoch * batching.accumulation_steps
+        parameters = sum(math.prod(it.shape) for it in self._steps.program.model.trainable_variables)
+        repays = (
+            micro_batches >= _MICRO_BATCHES_THAT_REPAY_COMPILING
+            or micro_batches * parameters >= _UPDATED_VALUES_THAT_REPAY_COMPILING
+        )
         return one_shape and repays and not own_kernels and self._steps.may_use_xla
 
     def _adapted(self, failed: StepRunner, loader: Loader, trouble: OutOfMemory | NotCompilable) -> Loader:

@@ -1,14 +1,38 @@
 """Read and write the values of a run's variables."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import ctypes
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+_LARGE_BYTES = 2**26
+
+
+def value_of(variable: Any) -> np.ndarray:
+    """Read-only. On a CPU it shares the variable's memory, until TensorFlow moves the variable to change it."""
+    return np.asarray(_read(variable))
+
 
 def values_of(variables: Sequence[Any]) -> list[np.ndarray]:
-    return [np.asarray(variable.numpy()) for variable in variables]
+    return [value_of(variable) for variable in variables]
+
+
+def detach(groups: Collection[list[np.ndarray]]) -> None:
+    """Give the results of `values_of` memory of their own, which unlike TensorFlow's goes back to the system."""
+    if sum(values.nbytes for group in groups for values in group) >= _LARGE_BYTES:
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc still holds much of the last copy, and what XLA left.
+    for group in groups:
+        group[:] = map(_own_copy, group)
+
+
+def _own_copy(values: np.ndarray) -> np.ndarray:
+    if values.flags.owndata:
+        return values
+    # New zeros take no memory, and that is what most of an optimizer's variables start as.
+    return values.copy() if values.any() else np.zeros(values.shape, values.dtype)
 
 
 def assign(variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
@@ -18,13 +42,20 @@ def assign(variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
 
 @contextmanager
 def preserving(variables: Sequence[Any]) -> Iterator[None]:
-    before = values_of(variables)
+    """Only those that change meanwhile take memory twice."""
+    before = [_read(variable) for variable in variables]
     try:
         yield
     finally:
-        assign(variables, before)
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
 
 
 def storable(value: np.ndarray) -> np.ndarray:
     """An .npy file has no bfloat16."""
     return value.astype(np.float32) if value.dtype.kind == "V" else value
+
+
+def _read(variable: Any) -> Any:
+    """Of TensorFlow's variable, or of Keras's. This module is imported before either library."""
+    return (variable if hasattr(variable, "read_value") else variable.value).read_value()

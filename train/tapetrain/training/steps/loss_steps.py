@@ -1,6 +1,7 @@
 """For a model with no train_step of its own: choose a step that gives the whole batch's update under any split."""
 
 import math
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
 from tapetrain.base import console
@@ -15,6 +16,7 @@ from tapetrain.models.own_step import OwnSteps
 from tapetrain.settings import Settings
 from tapetrain.training import split_check
 from tapetrain.training.program import Program, sample_outputs
+from tapetrain.training.steps import sparse
 from tapetrain.training.steps.batch_loss import BatchLoss, CountedLoss, TwoPassLoss, WholeBatchLoss
 from tapetrain.training.steps.evaluation import EvaluationStep
 from tapetrain.training.steps.exact_batch_norm import ExactBatchNormStep, training_batch_norms
@@ -93,7 +95,13 @@ class LossSteps(Steps):
         with tf.GradientTape() as tape:
             loss = self._objective.loss(batch, self._objective.forward(batch, True), len(batch.weights), True)[0]
         gradients = tape.gradient(loss, self.update.variables, unconnected_gradients="zero")
-        return [float(loss), *(float(tf.norm(tf.cast(tf.convert_to_tensor(it), tf.float32))) for it in gradients)]
+        return [float(loss), *(float(sparse.norm(tf.convert_to_tensor(it))) for it in gradients)]
+
+    def tracing_training(self, accumulates: bool, xla: bool) -> AbstractContextManager[None]:
+        return self.update.tracing(accumulates, xla)
+
+    def tracing_model(self) -> AbstractContextManager[None]:
+        return self.update.reading_rows()
 
     def check_traced(self) -> None:
         update = self.update

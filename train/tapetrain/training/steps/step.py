@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -60,7 +60,7 @@ class Steps(ABC):
         self.averages_weights = any(it.use_ema for it in self._optimizers)
         # Most of an optimizer's variables start as zeros, which need no copy.
         own = (it for optimizer in update.optimizers for it in optimizer.variables)
-        self._fresh = [(it, value if (value := it.numpy()).any() else None) for it in own]
+        self._fresh = [(it, value if (value := variables.value_of(it)).any() else None) for it in own]
 
     @abstractmethod
     def for_training(self, loader: Loader) -> Step: ...
@@ -79,6 +79,14 @@ class Steps(ABC):
     @abstractmethod
     def training_behaviour(self) -> list[float]:
         """The loss and the gradients' norms for a few examples."""
+
+    def tracing_training(self, accumulates: bool, xla: bool) -> AbstractContextManager[None]:
+        """Around the trace of a training step. Unless it `accumulates`, a micro-batch and its update share a graph."""
+        return nullcontext()
+
+    def tracing_model(self) -> AbstractContextManager[None]:
+        """Around the trace of any step."""
+        return nullcontext()
 
     def check_traced(self) -> None:  # noqa: B027
         """Complain about what the trace of a training step has shown."""

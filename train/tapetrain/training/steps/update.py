@@ -1,5 +1,8 @@
 """The update: the running sum of a batch's gradients, and the optimizer's step with it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from tapetrain import keras_compat
@@ -7,8 +10,11 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import keras, tf
 from tapetrain.models.network import recurrent_states
 from tapetrain.training.devices import Devices, sum_over_replicas
+from tapetrain.training.steps import sparse
 from tapetrain.training.steps.forward_state import ForwardState
+from tapetrain.training.steps.gradient_sums import OnlyGradient, RunningSum
 from tapetrain.training.steps.loss_scale import LossScale
+from tapetrain.training.steps.sparse import Gradient
 
 
 class Update:
@@ -23,7 +29,9 @@ class Update:
             raise InputError("The model has no trainable variable. Unfreeze a layer.")
         if not optimizer.built:
             optimizer.build(self.variables)
-        self.sums = [tf.Variable(tf.zeros(variable.shape), trainable=False) for variable in self.variables]
+        self._running_sums = [RunningSum(variable) for variable in self.variables]
+        self.sums: Sequence[RunningSum | OnlyGradient] = self._running_sums
+        self._may_stay_sparse = True
         self.loss = tf.Variable(0.0, trainable=False)
         self.gradient_norms = tf.Variable(tf.zeros(len(self.variables)), trainable=False)  # Of the last step.
         self.forward_state = ForwardState(model, seed, devices.replicas, metrics)
@@ -31,11 +39,27 @@ class Update:
         self.scales_loss = self.loss_scale.active
         self.reached: list[int] = []  # The variables that the loss depends on; known once a step is traced.
 
-    def add(self, gradients: list[tf.Tensor | tf.IndexedSlices | None], loss: tf.Tensor | float = 0.0) -> None:
+    @contextmanager
+    def tracing(self, accumulates: bool, xla: bool) -> Iterator[None]:
+        """Around the trace of a training step. Unless it `accumulates`, `apply` follows one `add` in the same graph."""
+        self.sums = self._running_sums if accumulates else [OnlyGradient() for _ in self.variables]
+        self._may_stay_sparse = not xla  # XLA needs to know the number of rows beforehand.
+        yield
+        for total in self.sums:
+            total.clear()
+
+    def reading_rows(self) -> AbstractContextManager[None]:
+        """Around the trace of any step, so that none copies a table that the optimizer updates by rows."""
+        by_rows = self._may_stay_sparse and sparse.takes_rows(self.optimizer)
+        return sparse.reading_rows([it for it in self.variables if by_rows and sparse.is_large(it)])
+
+    def add(self, gradients: list[Gradient | None], loss: tf.Tensor | float = 0.0) -> None:
         reached = [index for index, gradient in enumerate(gradients) if gradient is not None]
         for index in reached:
-            # An embedding's gradient comes as IndexedSlices, which this makes dense.
-            self.sums[index].assign_add(tf.cast(tf.convert_to_tensor(gradients[index]), tf.float32))
+            gradient, total = gradients[index], self.sums[index]
+            if not (self._may_stay_sparse and sparse.is_large(self.variables[index])):
+                gradient = tf.convert_to_tensor(gradient)
+            total.add(sparse.mapped(partial(tf.cast, dtype=total.dtype), gradient))
         self.loss.assign_add(loss)
         self.reached = sorted({*self.reached, *reached})
 
@@ -73,25 +97,27 @@ class Update:
         norms = self.gradient_norms.numpy().tolist()
         return [(it.path, tuple(it.shape), norm) for it, norm in zip(self.variables, norms, strict=True)]
 
-    def _totals(self) -> tuple[list[tf.Tensor], list[tf.Tensor], tf.Tensor]:
-        sums, moved, loss = sum_over_replicas((self.sums, self.forward_state.movement(), self.loss))
-        gradients = [self.loss_scale.unscale(total) for total in sums]
-        norms = tf.stack([tf.norm(gradient) for gradient in gradients])
+    def _totals(self) -> tuple[dict[int, Gradient], list[tf.Tensor], tf.Tensor]:
+        """The batch's gradients by the index of their variable, the statistics' movement, and whether all is finite."""
+        own = {index: self.sums[index].total() for index in self.reached}
+        dense = {index: total for index, total in own.items() if isinstance(total, tf.Tensor)}
+        sums, moved, loss = sum_over_replicas((dense, self.forward_state.movement(), self.loss))
+        sums |= {index: sparse.summed_over_replicas(total) for index, total in own.items() if index not in dense}
+        gradients = {index: sparse.mapped(self.loss_scale.unscale, total) for index, total in sums.items()}
+        norms = tf.stack([sparse.norm(gradients[i]) if i in gradients else 0.0 for i in range(len(self.variables))])
         self.gradient_norms.assign(norms)
         finite = tf.math.is_finite(loss + tf.reduce_sum(norms) + sum(map(tf.reduce_sum, moved)))
         self.loss_scale.adjust(finite)
         return gradients, moved, finite
 
-    def _step(self, gradients: list[tf.Tensor], moved: list[tf.Tensor]) -> None:
-        # An optimizer with a loss_scale_factor divides by it.
-        self.optimizer.apply(
-            [self.optimizer.scale_loss(gradients[i]) for i in self.reached], [self.variables[i] for i in self.reached]
-        )
+    def _step(self, gradients: dict[int, Gradient], moved: list[tf.Tensor]) -> None:
+        sparse.apply(self.optimizer, [gradients[i] for i in self.reached], [self.variables[i] for i in self.reached])
         self.forward_state.commit(moved)
 
     def _clear(self) -> None:
-        for total in (*self.sums, self.loss):
-            total.assign(tf.zeros_like(total))
+        for total in self.sums:
+            total.clear()
+        self.loss.assign(0.0)
         self.forward_state.end()
 
 

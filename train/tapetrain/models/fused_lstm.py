@@ -1,3 +1,0 @@
-from tapetrain.models.fused_layers import fused
-
-__all__ = ["fused"]

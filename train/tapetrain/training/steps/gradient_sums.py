@@ -1,0 +1,63 @@
+"""The sum of one variable's gradients over the micro-batches of a batch."""
+
+from tapetrain.base.runtime import keras, tf
+from tapetrain.training.steps import sparse
+from tapetrain.training.steps.sparse import Gradient
+
+
+class RunningSum:
+    """It takes no memory until a trace has shown whether its gradients are dense or sparse, and `clear` has run."""
+
+    dtype = tf.float32
+
+    def __init__(self, variable: keras.Variable) -> None:
+        self._shape = tuple(variable.shape)
+        self._dense, self._values, self._rows = (
+            tf.Variable(tf.zeros(0, dtype), shape=tf.TensorShape(None), trainable=False)
+            for dtype in (self.dtype, self.dtype, tf.int64)
+        )
+        self._has_dense = self._has_rows = False
+
+    def add(self, gradient: Gradient) -> None:
+        if isinstance(gradient, tf.IndexedSlices):
+            self._has_rows = True
+            joined = sparse.joined(self._sparse(), gradient)
+            # Adding up can wait for the end of the batch, unless the parts would outgrow the table.
+            total = tf.cond(tf.size(joined.indices) > self._shape[0], lambda: sparse.added_up(joined), lambda: joined)
+            self._values.assign(total.values)
+            self._rows.assign(total.indices)
+        else:
+            self._has_dense = True
+            self._dense.assign_add(gradient)
+
+    def total(self) -> Gradient:
+        if not self._has_dense:
+            return sparse.added_up(self._sparse())
+        dense = tf.ensure_shape(self._dense, self._shape)
+        return dense + tf.convert_to_tensor(self._sparse()) if self._has_rows else dense
+
+    def clear(self) -> None:
+        if self._has_dense:
+            self._dense.assign(tf.zeros(self._shape))
+        if self._has_rows:
+            self._values.assign(tf.zeros((0, *self._shape[1:])))
+            self._rows.assign(tf.zeros(0, tf.int64))
+
+    def _sparse(self) -> tf.IndexedSlices:
+        values, rows = tf.ensure_shape(self._values, (None, *self._shape[1:])), tf.ensure_shape(self._rows, (None,))
+        return tf.IndexedSlices(values, rows, tf.constant(self._shape, tf.int64))
+
+
+class OnlyGradient:
+    """For a batch of one micro-batch. The update follows in the same graph, so no variable need hold anything."""
+
+    dtype = tf.float32
+
+    def add(self, gradient: Gradient) -> None:
+        self._total = sparse.added_up(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
+
+    def total(self) -> Gradient:
+        return self._total
+
+    def clear(self) -> None:
+        pass

@@ -1,0 +1,83 @@
+"""An embedding's gradient comes as IndexedSlices: a few rows of its table. Keep a step's cost to those rows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TypeAlias
+
+from tapetrain import keras_compat
+from tapetrain.base.runtime import keras, tf
+from tapetrain.training.devices import own_copy, sum_over_replicas
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+LEAST_VALUES = 2**17  # A smaller table is faster dense.
+
+
+def is_large(variable: keras.Variable) -> bool:
+    return math.prod(variable.shape) >= LEAST_VALUES
+
+
+def norm(gradient: Gradient) -> tf.Tensor:
+    """Of one that has each row once. Unlike tf.norm, this needs no room for the squares."""
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tf.sqrt(2 * tf.nn.l2_loss(tf.cast(values, tf.float32)))
+
+
+def mapped(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -> Gradient:
+    """For a function that leaves zeros as they are."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+    return function(gradient)
+
+
+def joined(first: tf.IndexedSlices, second: tf.IndexedSlices) -> tf.IndexedSlices:
+    rows = tf.concat([first.indices, tf.cast(second.indices, first.indices.dtype)], 0)
+    return tf.IndexedSlices(tf.concat([first.values, second.values], 0), rows, first.dense_shape)
+
+
+def added_up(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    """With each row once: a norm or a square of the parts of a row is not that of their sum."""
+    rows, places = tf.unique(gradient.indices)
+    values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+    return tf.IndexedSlices(values, rows, gradient.dense_shape)
+
+
+def summed_over_replicas(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+        return gradient
+    return added_up(sum_over_replicas(gradient))  # That sum only joins the replicas' rows.
+
+
+def takes_rows(optimizer: keras.Optimizer) -> bool:
+    """Whether it is known to update some rows as it would the whole table. One with momentum moves every row."""
+    kind = type(optimizer)
+    by_row = kind is keras.optimizers.Adagrad or (kind is keras.optimizers.SGD and not optimizer.momentum)
+    return by_row and not optimizer.loss_scale_factor and not optimizer.gradient_accumulation_steps
+
+
+def apply(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
+    if not takes_rows(optimizer) or all(isinstance(it, tf.Tensor) for it in gradients):
+        # An optimizer with a loss_scale_factor divides by it.
+        optimizer.apply([optimizer.scale_loss(tf.convert_to_tensor(it)) for it in gradients], variables)
+        return
+    if optimizer.global_clipnorm:  # Keras's own clipping would make them dense.
+        gradients, _ = tf.clip_by_global_norm(gradients, optimizer.global_clipnorm)
+    with keras_compat.patched(optimizer, "global_clipnorm", None):
+        optimizer.apply(gradients, variables)
+
+
+@contextmanager
+def reading_rows(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """Make `tf.gather` read only the rows that it needs.
+
+    Keras reads a whole table first, and TensorFlow copies a variable on each read once it has been updated by rows.
+    """
+
+    def read(variable: keras.Variable, rows: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        return tf.gather(own_copy(variable.value), rows, name=name)
+
+    with ExitStack() as stack:
+        for variable in variables:
+            stack.enter_context(keras_compat.patched(variable, "sparse_read", partial(read, variable), exists=False))
+        yield
