@@ -8,8 +8,8 @@ kernels = Extension(
     "tapetrain.models.native._kernels",
     sources=sorted(glob("train/tapetrain/models/native/*.c")),
     depends=sorted(glob("train/tapetrain/models/native/*.h")),
-    extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-pthread"],
-    libraries=["dl", "pthread"],
+    extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-fno-trapping-math", "-pthread"],
+    libraries=["dl", "m", "pthread"],
     optional=True,  # Without a compiler, jobs run on standard operations.
     py_limited_api=True,  # TensorFlow loads it, and it uses nothing of Python.
 )

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
+from native_support import assert_equal_to_rounding, every_instruction_set, kernels  # noqa: F401
 from simulated_gpu import simulated_gpu
 from support import assert_all_close, assert_identical, fit, trained, weights_of
 from tapetrain import keras_compat
@@ -20,17 +21,6 @@ from tapetrain.training.plan import plan
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 KINDS = [layers.LSTM, layers.GRU]
 SEQUENCES = {"X": np.random.default_rng(0).normal(size=(8, 3, 2)), "y": np.arange(8) % 2}
-
-
-@pytest.fixture(autouse=True)
-def kernels():
-    if keras_compat.sees_gpu():
-        pytest.skip("the kernels are for a CPU")
-    loaded = library.load()
-    assert loaded, "The native kernels are not built. Run make install."
-    before = loaded.lanes.value, loaded.threads.value
-    yield loaded
-    loaded.lanes.value, loaded.threads.value = before
 
 
 class Case:
@@ -62,18 +52,6 @@ class Case:
     def natively(self):
         with fused(keras_compat.all_layers(self.layer)):
             return self.by_keras()
-
-
-def assert_equal_to_rounding(found, expected):
-    """To 1e-5 of each tensor's largest value: a weight's gradient is a long sum, which Keras rounds too."""
-    sizes = [max(np.abs(it).max(), 1) for it in expected]
-    assert_all_close(*([it / size for it, size in zip(both, sizes, strict=True)] for both in (found, expected)))
-
-
-def every_instruction_set(kernels):
-    widest = kernels.lanes.value
-    for kernels.lanes.value in [lanes for lanes in (4, 8, 16) if lanes <= widest]:
-        yield
 
 
 @settings(max_examples=25)
@@ -155,6 +133,20 @@ def test_a_gradient_penalty_equals_keras(kind, return_sequences):
         return tape.gradient(penalty, case.layer.trainable_variables)
 
     assert_all_close(tf.function(lambda: of_penalty(case.natively), autograph=False)(), of_penalty(case.by_keras))
+
+
+def test_the_weights_gradients_are_the_same_where_the_inputs_need_none():
+    case = Case(layers.LSTM(3), (4, 3, 2))
+
+    def of_weights(fusable):
+        with fused(fusable), tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = tf.reduce_sum(case.layer(case.x) ** 2)
+            gradients = inner.gradient(loss, case.layer.trainable_variables)
+            size = tf.linalg.global_norm(gradients)
+        return gradients + outer.gradient(size, case.layer.trainable_variables)
+
+    assert_all_close(of_weights([case.layer]), of_weights([]))
 
 
 def test_shapes_that_do_not_fit_are_an_error(kernels):

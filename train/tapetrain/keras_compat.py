@@ -13,10 +13,11 @@ from tapetrain.base.runtime import keras, tf
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.tensorflow import rnn
+from keras.src.backend.tensorflow.random import _cast_seed
 from keras.src.callbacks.monitor_callback import MonitorCallback
 from keras.src.losses import loss as loss_module
 from keras.src.losses.losses import LossFunctionWrapper
-from keras.src.random.seed_generator import global_seed_generator
+from keras.src.random.seed_generator import draw_seed, global_seed_generator
 from keras.src.trainers.compile_utils import CompileMetrics
 from tensorflow.python.autograph.core.converter import ConversionOptions
 from tensorflow.python.autograph.impl.api import converted_call
@@ -216,6 +217,15 @@ def replacing_moments(layer: keras.layers.BatchNormalization, moments: Callable)
     return patched(layer, "_moments", moments)
 
 
+def has_replaced_moments(layer: keras.layers.BatchNormalization) -> bool:
+    return "_moments" in vars(layer)
+
+
+def next_seed(generator: keras.random.SeedGenerator) -> tf.Tensor:
+    """As `keras.random` hands it to TensorFlow."""
+    return _cast_seed(draw_seed(generator))
+
+
 def replacing_time_loop(layer: keras.layers.RNN, loop: Callable) -> AbstractContextManager[None]:
     return patched(layer, "inner_loop", loop)
 
@@ -284,6 +294,11 @@ def without_sum_over_replicas() -> AbstractContextManager[Any]:
 def without_coordination_service() -> AbstractContextManager[None]:
     """That service would swallow SIGTERM, and abort the process when a host leaves."""
     return patched(context(), "configure_coordination_service", lambda **_: None)
+
+
+def needs_gradient(operation: tf.Operation, index: int) -> bool:
+    """Of this input. Only a tape tells which ones it does not watch."""
+    return index not in (getattr(operation, "skip_input_indices", None) or ())
 
 
 def in_nested_function() -> bool:

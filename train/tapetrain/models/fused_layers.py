@@ -2,16 +2,30 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
+from itertools import product
 from typing import Any
 
 from tapetrain import keras_compat
 from tapetrain.base.runtime import keras
-from tapetrain.models.native import library, recurrent
+from tapetrain.models.native import dropout, library, normalization, recurrent
 
 
 @contextmanager
 def fused(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    layers = list(layers)
+    with ExitStack() as stack:
+        stack.enter_context(fused_recurrent(layers))
+        for layer, kind in product(() if keras_compat.sees_gpu() else layers, (dropout, normalization)):
+            if kind.eligible(layer) and library.load():
+                call = _unless_nested(partial(kind.call, layer, layer.call), layer.call)
+                stack.enter_context(keras_compat.patched(layer, "call", call))
+        yield
+
+
+@contextmanager
+def fused_recurrent(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """For trials, which replace the random numbers and the statistics of the other layers."""
     with ExitStack() as stack:
         for layer in _recurrent(layers):
             if not recurrent.obstacle(layer) and library.load():
@@ -46,6 +60,7 @@ def _recurrent(layers: Iterable[keras.Layer]) -> list[keras.layers.RNN]:
 def _unless_nested(native: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
     """A user's own tf.function keeps its trace, which the export could then reuse. It may also ask for XLA."""
 
+    @wraps(stock)  # Keras reads a call's signature.
     def choose(*arguments: Any, **options: Any) -> Any:
         return (stock if keras_compat.in_nested_function() else native)(*arguments, **options)
 

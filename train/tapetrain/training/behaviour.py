@@ -84,7 +84,7 @@ def _behaviour(steps: Steps, network: Network) -> dict[str, list[float]]:
             shape, inputs = tuple(variable.shape), np.prod(variable.shape[:-1])
             values = random.normal(0, inputs**-0.5, shape) if inputs > 1 else random.uniform(0.1, 1, shape)
             if tf.as_dtype(variable.dtype).is_floating:
-                variable.assign(tf.cast(values, variable.dtype))
+                variable.assign(tf.cast(values.astype(np.float32), variable.dtype))
             elif tf.as_dtype(variable.dtype).is_integer and not shape:  # A counter.
                 variable.assign(0)
         found = {"outputs": _some_outputs(network)}

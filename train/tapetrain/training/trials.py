@@ -11,7 +11,7 @@ from tapetrain import keras_compat
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
 from tapetrain.models import cudnn
-from tapetrain.models.fused_layers import fused
+from tapetrain.models.fused_layers import fused_recurrent
 from tapetrain.models.network import recurrent_states
 from tapetrain.models.own_step import inlining
 from tapetrain.training.variables import preserving
@@ -37,7 +37,7 @@ def trial(model: keras.Model, state: list[Any]) -> Iterator[list[str]]:
     with ExitStack() as stack:
         stack.enter_context(preserving([*state, *recurrent_states(model), *keras_compat.seed_states(layers)]))
         stack.enter_context(inlining())
-        stack.enter_context(fused(layers))
+        stack.enter_context(fused_recurrent(layers))
         stack.enter_context(cudnn.with_any_mask())
         for name, kind in _STATEFUL.items():
             stack.enter_context(mock.patch.object(tf.random, name, _constant(kind, 0, unseeded, f"tf.random.{name}")))

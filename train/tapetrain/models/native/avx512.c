@@ -1,8 +1,10 @@
 #ifdef __x86_64__
+#include <immintrin.h>
+
 #define TARGET __attribute__((target("avx512f,fma")))
 #define LANES 16
 #define TILE_ROWS 8
-#include "recurrent.h"
-
-const Kernels avx512_kernels = {recurrent_forward, recurrent_backward};
+#define LOW_PRODUCT(a, b) (Wide) _mm512_mul_epu32((__m512i)(a), (__m512i)(b))
+#define KERNELS avx512_kernels
+#include "instruction_set.h"
 #endif

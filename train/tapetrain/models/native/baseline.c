@@ -2,6 +2,6 @@
 #define TARGET
 #define LANES 4
 #define TILE_ROWS 4
-#include "recurrent.h"
-
-const Kernels baseline_kernels = {recurrent_forward, recurrent_backward};
+#define LOW_PRODUCT(a, b) (((a)&0xFFFFFFFF) * (b))
+#define KERNELS baseline_kernels
+#include "instruction_set.h"

@@ -1,4 +1,4 @@
-// What the operations in operations.c and the arithmetic in recurrent.h know of each other.
+// What the operations and the arithmetic know of each other.
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
@@ -28,26 +28,48 @@ typedef struct {
     float *records;  // For each example and step: the four slots after their activations, and the states before it.
     // The backward pass has the gradients of these, and so reads the last states and writes the first.
     float *first_hidden, *first_carry, *last_hidden, *last_carry;
-    float *outputs;  // NULL if only the last states are wanted.
-    float *of_sequences;
-    float *of_weights;  // For each task, 4 slots for each feature, for each unit, and for the bias.
-    float *scratch;     // For each thread.
+    float *outputs;       // NULL if only the last states are wanted.
+    float *of_sequences;  // NULL if it is not wanted, as for a model's first layer.
+    float *of_weights;    // For each task, 4 slots for each feature, for each unit, and for the bias.
+    float *scratch;       // For each thread.
     int64_t scratch_size;
 } Recurrent;
 
 enum { RECORD_SLOTS = 6 };
 
+typedef struct {
+    int64_t count;
+    uint64_t key, counter[2];
+    float rate, scale;
+    const float *inputs;
+    float *outputs;
+} Dropout;
+
+// One call of a BatchNormalization whose last axis is the channels. All other axes make up the rows.
+typedef struct {
+    int64_t rows, channels;
+    const float *inputs, *of_outputs;  // The second is NULL in the forward pass.
+    const bool *mask;
+    float *mean, *scale, *shift, *slope;  // For each channel.
+    float *sums;                          // Two for each task and channel.
+    float *results;
+} Normalization;
+
+enum { DROPOUT_TASK = 4096, NORMALIZATION_TASK = 128 };  // In values, and in rows.
+
 // One more vector keeps the rows of a matrix out of each other's places in the cache.
 static inline int64_t stride_for(int64_t columns) { return columns + PADDING; }
 
-static inline int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
+static inline int64_t parts_of(int64_t count, int64_t part) { return (count + part - 1) / part; }
+
+static inline int64_t round_up(int64_t count, int64_t multiple) { return parts_of(count, multiple) * multiple; }
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 typedef void Task(const void *work, int64_t task, int thread);
 
 typedef struct {
-    Task *recurrent_forward, *recurrent_backward;
+    Task *recurrent_forward, *recurrent_backward, *dropout, *normalization_sums, *normalization_results;
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, baseline_kernels;

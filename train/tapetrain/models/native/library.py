@@ -37,6 +37,13 @@ def load() -> Library | None:
     return Library(operations, lanes, threads)
 
 
+def operations() -> Any:
+    """For callers that have seen `load` succeed."""
+    loaded = load()
+    assert loaded
+    return loaded.operations
+
+
 def _threads() -> int:
     """As many as TensorFlow gives one operation."""
     chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(

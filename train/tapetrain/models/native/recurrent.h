@@ -2,7 +2,7 @@
 #include "vectors.h"
 
 // The cells work on one vector of units. `n` is the distance between two slots.
-#define SLOT(record, index) AT((record) + (index) * n)
+#define SLOT(record, index) AT((record) + (index)*n)
 
 INLINE void lstm_forward(float *record, int64_t n, Vector *hidden, Vector *carry) {
     Vector input = SLOT(record, 0) = sigmoid(SLOT(record, 0));
@@ -63,6 +63,7 @@ TARGET static void recurrent_forward(const void *work, int64_t task, int thread)
         add_product(last_slots, (Strided){hidden, n, 1}, layer.recurrent_kernel, rows, units, layer.width);
         for (int64_t row = 0; row < rows; row++) {
             float *record = slots.values + row * slots.stride, *h = hidden + row * n, *c = carry + row * n;
+            if (step + 1 < steps) prefetch(record + record_size, record_size);
             if (!layer.mask[place + row * steps])
                 clear(record, record_size);
             else if (layer.is_lstm)
@@ -91,6 +92,7 @@ INLINE void through_time(const Recurrent layer, int64_t first, int64_t rows, Mat
             const float *record = layer.records + place * RECORD_SLOTS * n;
             float *to = of_slots.values + (row * steps + step) * of_slots.stride;
             float *h = of_hidden + row * n, *c = of_carry + row * n;
+            if (step > 0) prefetch(record - RECORD_SLOTS * n, RECORD_SLOTS * n);
             if (layer.outputs)
                 for (int64_t u = 0; u < units; u++) h[u] += layer.outputs[place * units + u];
             if (!layer.mask[place])
@@ -100,7 +102,8 @@ INLINE void through_time(const Recurrent layer, int64_t first, int64_t rows, Mat
             else
                 for (int64_t u = 0; u < n; u += LANES) gru_backward(record + u, to + u, n, &AT(h + u));
         }
-        Strided last_slots = {of_slots.values + step * of_slots.stride + 4 * n - layer.width, steps * of_slots.stride, 1};
+        Strided last_slots = {of_slots.values + step * of_slots.stride + 4 * n - layer.width, steps * of_slots.stride,
+                              1};
         add_product((Matrix){of_hidden, n}, last_slots, layer.recurrent_kernel, rows, layer.width, n);
     }
     copy_rows((Matrix){layer.first_hidden + first * units, units}, (Matrix){of_hidden, n}, rows, units);
@@ -118,11 +121,13 @@ TARGET static void recurrent_backward(const void *work, int64_t task, int thread
 
     through_time(layer, first, rows, of_slots, of_states);
 
-    clear(of_inputs.values, places * of_inputs.stride);
-    add_product(of_inputs, (Strided){of_slots.values, of_slots.stride, 1}, layer.kernel, places, width, of_inputs.stride);
-    copy_rows((Matrix){layer.of_sequences + start * features, features}, of_inputs, places, features);
+    if (layer.of_sequences) {
+        Strided slots = {of_slots.values, of_slots.stride, 1};
+        clear(of_inputs.values, places * of_inputs.stride);
+        add_product(of_inputs, slots, layer.kernel, places, width, layer.padded_features);
+        copy_rows((Matrix){layer.of_sequences + start * features, features}, of_inputs, places, features);
+    }
 
-    const float one = 1;
     float *of_weights = layer.of_weights + task * (features + units + 1) * 4 * n;
     Strided inputs = {layer.sequences + start * features, 1, features};
     Strided old_hidden = {layer.records + (start * RECORD_SLOTS + 4) * n, 1, RECORD_SLOTS * n};
@@ -130,5 +135,7 @@ TARGET static void recurrent_backward(const void *work, int64_t task, int thread
     clear(of_weights, (features + units + 1) * 4 * n);
     add_product((Matrix){of_weights, 4 * n}, inputs, of_slots, features, places, width);
     add_product((Matrix){of_weights + features * 4 * n, 4 * n}, old_hidden, of_last_slots, units, places, width);
-    add_product((Matrix){of_weights + (features + units) * 4 * n, 4 * n}, (Strided){&one, 0, 0}, of_slots, 1, places, 4 * n);
+    float *of_bias = of_weights + (features + units) * 4 * n;
+    for (int64_t place = 0; place < places; place++)
+        for (int64_t u = 0; u < 4 * n; u += LANES) AT(of_bias + u) += AT(of_slots.values + place * of_slots.stride + u);
 }

@@ -3,11 +3,14 @@
 Keras runs a loop of small operations for each time step; the kernel does a whole sequence in one.
 """
 
+from functools import partial
 from typing import Any
 
+from tapetrain import keras_compat
 from tapetrain.base.runtime import keras, tf
 from tapetrain.models import masked_steps
 from tapetrain.models.native import library
+from tapetrain.models.native.gradients import second_gradients, shaped_like
 
 
 def obstacle(layer: keras.layers.LSTM | keras.layers.GRU) -> str | None:
@@ -35,7 +38,7 @@ def time_loop(
     real = tf.broadcast_to(True if mask is None else mask, [rows, steps])
     # A GRU has no carried state. The kernel passes it through.
     hidden, carry = (tf.broadcast_to(initial_state[index], [rows, units]) for index in (0, -1))
-    result = _operations().tapetrain_recurrent(
+    result = library.operations().tapetrain_recurrent(
         sequences, real, *_weights(layer.cell), hidden, carry, layer.return_sequences
     )
     states = [tf.ensure_shape(it, [sequences.shape[0], units]) for it in result[1 : 1 + len(initial_state)]]
@@ -49,12 +52,6 @@ def time_loop(
         return states[0], outputs, states
     outputs = masked_steps.as_outputs(layer, outputs, mask)
     return outputs[:, -1], outputs, states
-
-
-def _operations() -> Any:
-    loaded = library.load()
-    assert loaded
-    return loaded.operations
 
 
 def _weights(cell: keras.Layer) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -73,28 +70,27 @@ def _weights(cell: keras.Layer) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 def _gradient(operation: tf.Operation, *of_results: tf.Tensor | None) -> list[tf.Tensor | None]:
     inputs, results = operation.inputs[:7], operation.outputs
     given = [tf.zeros_like(results[index]) if of_results[index] is None else of_results[index] for index in range(3)]
-    found = _operations().tapetrain_recurrent_gradient(*inputs, results[3], *given)
-    sequences, _, *others = inputs
-    gradients = [tf.ensure_shape(it, of.shape) for it, of in zip(found[:6], (sequences, *others), strict=True)]
-    return [gradients[0], None, *gradients[1:], None]
+    wanted = keras_compat.needs_gradient(operation, 0)
+    found = library.operations().tapetrain_recurrent_gradient(*inputs, results[3], *given, wanted)
+    of_sequences = tf.ensure_shape(found[0], inputs[0].shape) if wanted else None
+    return [of_sequences, None, *shaped_like(found[1:], inputs[2:]), None]
 
 
 @tf.RegisterGradient("TapetrainRecurrentGradient")
 def _second_gradient(operation: tf.Operation, *of_gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
-    """For a gradient penalty. Those are rare, so this repeats the layer in operations that TensorFlow can derive."""
-    sequences, mask, *others, _, of_outputs, of_hidden, of_carry = operation.inputs
-    inputs, of_results = [sequences, *others], [of_outputs, of_hidden, of_carry]
-    with tf.GradientTape() as outer:
-        outer.watch([inputs, of_results])
-        with tf.GradientTape() as inner:
-            inner.watch(inputs)
-            outputs, hidden, carry = _in_standard_operations(mask, *inputs)
-            results = [outputs[:, : tf.shape(of_outputs)[1]], hidden, carry]
-            total = sum(tf.reduce_sum(it * of) for it, of in zip(results, of_results, strict=True))
-        pairs = zip(inner.gradient(total, inputs), of_gradients[:6], strict=True)
-        total = sum(tf.reduce_sum(it * of) for it, of in pairs if it is not None and of is not None)
-    of_inputs, of_given = outer.gradient(total, [inputs, of_results])
-    return [of_inputs[0], None, *of_inputs[1:], None, *of_given]
+    sequences, mask, *others, _, of_outputs, of_hidden, of_carry, _ = operation.inputs
+    (of_sequences, *of_others), (of_given, *of_states) = second_gradients(
+        partial(_in_standard_operations, mask),
+        [sequences, *others],
+        [_filled_up(of_outputs, sequences), of_hidden, of_carry],
+        [None if of_gradients[0] is None else _filled_up(of_gradients[0], sequences), *of_gradients[1:]],
+    )
+    return [of_sequences, None, *of_others, None, of_given[:, : tf.shape(of_outputs)[1]], *of_states, None]
+
+
+def _filled_up(values: tf.Tensor, sequences: tf.Tensor) -> tf.Tensor:
+    """The kernel gives no steps of what is not wanted. This puts zeros in their place."""
+    return tf.pad(values, [[0, 0], [0, tf.shape(sequences)[1] - tf.shape(values)[1]], [0, 0]])
 
 
 def _in_standard_operations(mask: tf.Tensor, sequences: tf.Tensor, *weights_and_states: tf.Tensor) -> list[tf.Tensor]:

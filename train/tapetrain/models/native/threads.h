@@ -1,10 +1,36 @@
-// Share out tasks over threads. Each task has results of its own, so it makes no difference which thread runs it.
+// Run tasks with the processor's widest vectors, on several threads.
+// Each task has results of its own, so it makes no difference which thread runs it.
+#pragma once
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "kernels.h"
 
 enum { MOST_THREADS = 64 };
+
+// library.py reads and sets these two.
+int tapetrain_lanes = 4, tapetrain_threads = 1;
+
+static void choose_instructions(void) {
+#ifdef __x86_64__
+    __builtin_cpu_init();
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        tapetrain_lanes = __builtin_cpu_supports("avx512f") ? 16 : 8;
+#endif
+}
+
+static const Kernels *kernels(void) {
+#ifdef __x86_64__
+    if (tapetrain_lanes == 16) return &avx512_kernels;
+    if (tapetrain_lanes == 8) return &avx2_kernels;
+#endif
+    return &baseline_kernels;
+}
+
+// `cost` is in multiplications of a matrix product. A thread repays its start after about 0.1 ms of them.
+static int threads_for(int64_t tasks, int64_t cost) {
+    return smaller(smaller(tapetrain_threads, MOST_THREADS), smaller(tasks, 1 + (cost >> 23)));
+}
 
 typedef struct {
     Task *run;

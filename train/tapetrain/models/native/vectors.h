@@ -1,4 +1,5 @@
 // Vectors of LANES floats, their activations, and a matrix product. Each instruction set compiles its own copy.
+#pragma once
 #include <string.h>
 
 #include "kernels.h"
@@ -75,8 +76,14 @@ TARGET static void add_product(Matrix sums, Strided left, Matrix right, int64_t 
 
 INLINE void copy(float *to, const float *from, int64_t count) { memcpy(to, from, count * sizeof(float)); }
 
+// A step touches several distant rows, which the processor does not foresee.
+INLINE void prefetch(const float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i += PADDING) __builtin_prefetch(values + i);
+}
+
 INLINE void clear(float *values, int64_t count) { memset(values, 0, count * sizeof(float)); }
 
 INLINE void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; row++) copy(to.values + row * to.stride, from.values + row * from.stride, columns);
+    for (int64_t row = 0; row < rows; row++)
+        copy(to.values + row * to.stride, from.values + row * from.stride, columns);
 }

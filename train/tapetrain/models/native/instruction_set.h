@@ -1,0 +1,11 @@
+// All the arithmetic, for the instruction set of the file that includes this one. That file defines:
+//   TARGET       the attribute that lets a function use the instructions
+//   LANES        the floats in a vector
+//   TILE_ROWS    how many rows of a product fit in the registers
+//   LOW_PRODUCT  the 64-bit products of the low halves of 64-bit lanes
+//   KERNELS      the name of the result
+#include "dropout.h"
+#include "normalization.h"
+#include "recurrent.h"
+
+const Kernels KERNELS = {recurrent_forward, recurrent_backward, dropout, normalization_sums, normalization_results};
