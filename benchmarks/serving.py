@@ -38,7 +38,7 @@ class Tally:
 def trained(model: str, folder: Path) -> tuple[Path, list[bytes], np.ndarray]:
     """The model, a request for each row, and the answers that TensorFlow alone gives."""
     x = np.random.default_rng(0).normal(size=(ROWS, *SHAPES[model])).astype(np.float32)
-    np.savez(folder / "train.npz", X=x, y=x.reshape(ROWS, -1)[:, -3:].argmax(axis=1))
+    np.savez(folder / "train.npz", X=x, y=x.reshape(ROWS, -1, x.shape[-1]).mean(axis=1)[:, :3].argmax(axis=1))
     tapetrain.fit(model, train=folder / "train.npz", output=folder, epochs=3, verbose=0)
     from tapetrain.base.runtime import tf
 
@@ -89,12 +89,13 @@ async def one_round(
 
 def show(tallies: dict[str, Tally]) -> None:
     ours = statistics.median(tallies["tapetrain serve"].rates)
-    print("| Server | Requests per second: median (least to most) | Our ratio | p99, ms | MB, first to last | Failed |")
+    print("| Server | Requests/s: median (least to most) | Our ratio | p99, ms | MB after each round | Failed |")
     for name, tally in tallies.items():
         rate, slow = statistics.median(tally.rates), np.percentile(tally.latencies, 99)
+        memory = ", ".join(f"{it:.0f}" for it in tally.megabytes)
         print(
             f"| {name} | {rate:,.0f} ({min(tally.rates):,.0f} to {max(tally.rates):,.0f}) | {ours / rate:.2f} "
-            f"| {slow * 1000:.1f} | {tally.megabytes[0]:.1f} to {tally.megabytes[-1]:.1f} "
+            f"| {slow * 1000:.1f} | {memory} "
             f"| {tally.errors} errors, {tally.wrong} wrong of {len(tally.latencies):,} |"
         )
 

@@ -131,6 +131,12 @@ def test_a_model_of_the_first_release_answers_every_form_of_request(old, body, c
     assert_close(reply[key], PROBABILITIES)
 
 
+def test_the_manuals_request_gets_the_manuals_reply(old):
+    request, reply = re.search(r"-d '(.*)'\n```\n```\n(.*)", (ROOT / "docs/serving.md").read_text()).groups()
+    (found,), (shown,) = call(old, request)[1]["predictions"], json.loads(reply)["predictions"]
+    assert found == shown | {"y": pytest.approx(shown["y"], abs=1e-5)}
+
+
 def test_accept_chooses_the_type_and_a_caller_may_ask_for_labels(old):
     assert_close(np.load(io.BytesIO(call(old, npy(X), NPY, accept=NPY)[1])), PROBABILITIES)
     text = call(old, lines(X), CSV, accept=f"{JSON};q=0.5, {CSV}, {NPY};q=0")[1]
