@@ -36,7 +36,15 @@ class Tripwire(layers.Layer):
         return np.float32("nan" if mishap == "nan" and late == 0 else 0)
 
 
+def words():
+    """With a table that is large enough for sparse gradients, and labels for each word."""
+    return [keras.Input((6,), dtype="int32"), layers.Embedding(2**15, 4), layers.Dense(3, "softmax")]
+
+
 def build(spec):
+    if spec.params.get("words"):
+        BUILT.append(keras.Sequential(words()))
+        return BUILT[-1]
     extra = [layers.Dropout(0.5), layers.BatchNormalization(momentum=0.5)] if spec.params.get("noisy") else []
     hidden = layers.Dense(6, "tanh", kernel_regularizer="l2")
     BUILT.append(keras.Sequential([keras.Input((5,)), Tripwire(), *extra, hidden, layers.Dense(3, "softmax")]))

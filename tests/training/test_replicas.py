@@ -140,6 +140,55 @@ def make():
     assert Path("written by host0").exists() and not Path("written by host1").exists()
 
 
+def test_sparse_gradients_on_two_devices_and_two_hosts():
+    x = np.random.default_rng(0).integers(0, 40, (49, 6))
+    job = {"validation": None, "model_words": True, "optimizer": "adagrad", "lr": 0.3}
+    job |= {"class_weight": None, "clip_norm": 0.05, "batch_size": 16, "micro_batch_size": 3}
+    alone = trained(worker.build, save("words.npz", X=x, y=x % 3), **JOB | job)
+    job["train"] = "words.npz"
+    assert on_hosts(2, job)[0] == [0, 0]
+    # With 13 examples, one device has a micro-batch more than the other.
+    uneven = job | {"batch_size": 13}
+    assert finish([work("two", job, uneven, LOGICAL_DEVICES="2")])[0] == [0]
+    for name in ("host0", "host1", "two"):
+        assert_equals_one_device(name, alone)
+    assert_equals_one_device("two1", trained(worker.build, uneven.pop("train"), **JOB | uneven))
+
+
+def test_two_devices_run_many_steps_in_a_call_and_outlive_one_of_them_running_out_of_memory():
+    Path("job.py").write_text("""
+import numpy as np
+from tapetrain.base.runtime import keras, tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from hungry import Hungry
+from support import assert_identical, started, table, trained, weights_of, without_times
+from tapetrain.training import graph_loop
+from tapetrain.training.hooks import Hook
+
+def build():
+    stack = [Hungry(2), keras.layers.Dropout(0.2), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+    return keras.Sequential([keras.Input((5,)), *stack])
+
+class Calls(Hook):
+    count = 0
+    def on_steps(self, state):
+        self.count += 1
+
+graph_loop.CALL_SECONDS = 100
+run, calls = started(build, table(101, classes=None), batch_size=5), Calls()
+run.train([calls])
+assert run.state.steps == 21 and calls.count <= 4 and run.runner.batching.micro_batch_size == 2
+graph_loop.CALL_SECONDS = 0
+fitting = trained(build, table(101, classes=None), batch_size=5, micro_batch_size=2)
+assert_identical(weights_of(run), weights_of(fitting))
+assert without_times(run.state.history) == without_times(fitting.state.history)
+assert_identical(*(list(it.state.last_sums.arrays().values()) for it in (run, fitting)))
+""")
+    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    assert finish([start([sys.executable, "job.py"], PYTHONPATH=paths)])[0] == [0]
+
+
 def test_three_hosts_one_of_which_runs_out_of_memory(alone):
     codes, logs = on_hosts(3, {"micro_batch_size": "auto"}, {2: {"MISHAP": "memory"}})
     assert codes == [0, 0, 0]

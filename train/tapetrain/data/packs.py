@@ -1,12 +1,13 @@
 """Several micro-batches go to the device together, as a pack, with a schedule that says when each runs.
 
 Each array of a pack has the shape (micro-batches, examples, ...). One pack can hold hundreds of small steps,
-and one large step can span many packs.
+and one large step can span many packs. Each replica has its own pack. Their schedules have the same length, and
+their passes end in the same rows.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Generic, NamedTuple, TypeVar
@@ -27,7 +28,7 @@ LONGEST_SCHEDULE = 1024
 class Place(NamedTuple, Generic[T]):
     """A row of a schedule: where one run of a micro-batch stands in its batch, its step and its pack."""
 
-    size: T
+    size: T  # 0 where a replica only waits for the others.
     batch_size: T
     offset: T  # How many examples of the batch come before it.
     step: T  # Counted over the whole run, skipped steps included.
@@ -41,6 +42,23 @@ class Place(NamedTuple, Generic[T]):
 class Pack(NamedTuple, Generic[T]):
     micro_batches: Batch[T]
     schedule: T
+
+
+Run = tuple[MicroBatch | None, Place]
+_WAIT: Run = None, Place(*[0] * len(Place._fields))
+_FILLING = -1  # In the rows that only fill up a schedule.
+
+
+@dataclass
+class _Draft:
+    """A pack whose examples are not read yet."""
+
+    held: dict[MicroBatch, int] = field(default_factory=dict)  # With their indices in the pack.
+    schedule: list[tuple[int, ...]] = field(default_factory=list)
+
+    def add(self, micro: MicroBatch | None, place: Place) -> None:
+        index = 0 if micro is None else self.held.setdefault(micro, len(self.held))
+        self.schedule.append((*place[:-1], index))
 
 
 @dataclass(frozen=True)
@@ -57,19 +75,26 @@ class Packer:
 
     def of_epoch(self, readers: list[Reader], epoch: int, first_step: int) -> Iterator[tuple[tuple[Pack, ...], bool]]:
         """Give one pack per replica at a time. With `pass_by_pass`, also tell whether they end a pass."""
-        reads = [partial(reader.read, epoch) for reader in readers]
+        reads: list[Read] = [partial(reader.read, epoch) for reader in readers]
         steps = range(first_step, self.loader.batching.steps_per_epoch)
         passes = ((epoch, step, index) for step in steps for index in range(self.passes))
-        if not self.pass_by_pass:
-            for pack in self._packs(chain.from_iterable(self._runs(*it, replica=0) for it in passes), reads[0]):
-                yield (pack,), False
-            return
-        for it in passes:
-            packs = [
-                self._packs(self._runs(*it, replica), read) for replica, read in zip(self.replicas, reads, strict=True)
-            ]
-            packs[0] = chain([next(packs[0], self._empty)], packs[0])  # A host with no examples ends the pass too.
-            yield from with_last(zip_longest(*packs, fillvalue=self._empty))
+        if self.pass_by_pass:
+            for it in passes:
+                yield from with_last(self._packs(self._rows(*it), reads))
+        else:
+            for packs in self._packs(chain.from_iterable(self._rows(*it) for it in passes), reads):
+                yield packs, False
+
+    def _rows(self, epoch: int, step: int, pass_index: int) -> Iterator[tuple[Run, ...]]:
+        """The runs of one pass, with those of all replicas side by side."""
+        if self.loader.batching.replicas == 1:
+            return zip(self._runs(epoch, step, pass_index, 0))
+        rows = zip_longest(*(self._runs(epoch, step, pass_index, it) for it in self.replicas), fillvalue=_WAIT)
+        first = next(rows, (_WAIT,) * len(self.replicas))  # A host with no examples ends the pass too.
+        return (
+            tuple((micro, place._replace(pass_index=pass_index, ends_pass=last)) for micro, place in row)
+            for row, last in with_last(chain([first], rows))
+        )
 
     def _runs(self, epoch: int, step: int, pass_index: int, replica: int) -> Iterator[tuple[MicroBatch, Place]]:
         batching = self.loader.batching
@@ -84,36 +109,34 @@ class Packer:
             yield micro, Place(size, len(batch), offset, run_step, number, pass_index, last_update, ends_pass, 0)
             offset += size
 
-    def _packs(self, runs: Iterable[tuple[MicroBatch, Place]], read: Read) -> Iterator[Pack]:
-        most_held, most_runs = self._limits
-        held: dict[MicroBatch, int] = {}
-        schedule: list[tuple[int, ...]] = []
-        pack_kind = None
-        for micro, place in runs:
-            kind = (micro.shapes, self.fixed_shapes and place.size)
-            full = len(schedule) == most_runs or (len(held) == most_held and micro not in held)
-            if schedule and (full or kind != pack_kind):
-                yield self._read(list(held), schedule, read)
-                held, schedule = {}, []
-            pack_kind = kind
-            schedule.append((*place[:-1], held.setdefault(micro, len(held))))
-        if schedule:
-            yield self._read(list(held), schedule, read)
+    def _packs(self, rows: Iterable[tuple[Run, ...]], reads: list[Read]) -> Iterator[tuple[Pack, ...]]:
+        drafts = [_Draft() for _ in reads]
+        for row in rows:
+            if not all(map(self._has_room, drafts, row)):
+                yield tuple(map(self._read, drafts, reads))
+                drafts = [_Draft() for _ in reads]
+            for draft, run in zip(drafts, row, strict=True):
+                draft.add(*run)
+        if drafts[0].schedule:
+            yield tuple(map(self._read, drafts, reads))
 
-    def _read(self, micros: list[MicroBatch], schedule: list[tuple[int, ...]], read: Read) -> Pack:
-        sizes = np.array([len(micro.positions) for micro in micros])
-        # A short micro-batch is filled up with its last example, which the graph slices off.
-        places = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
-        if isinstance(micros[0].positions, range):
-            positions = np.array([micro.positions[0] for micro in micros])[:, None] + places
-        else:
-            positions = np.array([np.take(micro.positions, row) for micro, row in zip(micros, places, strict=True)])
-        arrays = map_batches(lambda rows: rows.reshape(*places.shape, *rows.shape[1:]), read(positions.ravel()))
-        table = np.array(schedule, np.int64)
-        if self.fixed_shapes:
-            most_held, most_runs = self._limits
-            return Pack(map_batches(lambda array: _filled(array, most_held), arrays), _filled(table, most_runs))
-        return Pack(arrays, table)
+    def _has_room(self, draft: _Draft, run: Run) -> bool:
+        (most_held, most_runs), (micro, place) = self._limits, run
+        if len(draft.schedule) == most_runs:
+            return False
+        if micro is None or not draft.held:
+            return True
+        first = next(iter(draft.held))
+        alike = micro.shapes == first.shapes and not (self.fixed_shapes and place.size != len(first.positions))
+        return alike and (len(draft.held) < most_held or micro in draft.held)
+
+    def _read(self, draft: _Draft, read: Read) -> Pack:
+        arrays = _stacked(list(draft.held), read) if draft.held else self._unused_example
+        schedule = np.array(draft.schedule, np.int64)
+        if not self.fixed_shapes:
+            return Pack(arrays, schedule)
+        most_held, most_runs = self._limits
+        return Pack(map_batches(partial(_filled, most_held, 0), arrays), _filled(most_runs, _FILLING, schedule))
 
     @cached_property
     def _limits(self) -> tuple[int, int]:
@@ -127,19 +150,28 @@ class Packer:
         if self.fixed_shapes:
             steps = batching.examples // batching.batch_size if batching.even and not self.pass_by_pass else 1
             held = min(held, per_step * steps)
-        outputs = sum(
-            head.units * math.prod(examples.labels[name].largest[: len(head.positions)])
-            for name, head in self.loader.format.scored_heads.items()
-        )
-        runs = max(min(held * repeats, LONGEST_SCHEDULE, PACK_BYTES // (4 * rows * max(outputs, 1))), 1)
+        outputs = max(sum(predictions_per_micro_batch(self.loader).values()), rows)
+        runs = max(min(held * repeats, LONGEST_SCHEDULE, PACK_BYTES // (4 * outputs)), 1)
         return min(held, runs), runs
 
     @cached_property
-    def _empty(self) -> Pack:
-        """For a replica that gets no example of a small batch."""
-        examples = self.loader.examples
-        first = self.loader.format.read(examples, examples.rows(np.arange(1)))
-        return Pack(map_batches(lambda rows: rows[None], first), np.zeros((1, len(Place._fields)), np.int64))
+    def _unused_example(self) -> Batch[np.ndarray]:
+        """For the pack of a replica that gets no example of a small batch."""
+        examples, format = self.loader.examples, self.loader.format
+        return map_batches(lambda rows: rows[None], format.read(examples, examples.rows(np.arange(1))))
+
+
+def predictions_per_micro_batch(loader: Loader) -> dict[str, int]:
+    """For each head that the job scores, the most values that it predicts."""
+    labels, rows = loader.examples.labels, loader.batching.largest_micro_batch
+    return {
+        name: rows * head.units * math.prod(labels[name].largest[: len(head.positions)])
+        for name, head in loader.format.scored_heads.items()
+    }
+
+
+def without_filling(schedule: np.ndarray) -> np.ndarray:
+    return schedule[Place(*schedule.T).size != _FILLING]
 
 
 def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
@@ -153,7 +185,18 @@ def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
         yield held.pop(), True
 
 
-def _filled(array: np.ndarray, length: int) -> np.ndarray:
+def _stacked(micros: list[MicroBatch], read: Read) -> Batch[np.ndarray]:
+    sizes = np.array([len(micro.positions) for micro in micros])
+    # A short micro-batch is filled up with its last example, which the graph slices off.
+    places = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+    if isinstance(micros[0].positions, range):
+        positions = np.array([micro.positions[0] for micro in micros])[:, None] + places
+    else:
+        positions = np.array([np.take(micro.positions, row) for micro, row in zip(micros, places, strict=True)])
+    return map_batches(lambda rows: rows.reshape(*places.shape, *rows.shape[1:]), read(positions.ravel()))
+
+
+def _filled(length: int, value: int, array: np.ndarray) -> np.ndarray:
     if len(array) == length:
         return array
-    return np.concatenate([array, np.zeros((length - len(array), *array.shape[1:]), array.dtype)])
+    return np.concatenate([array, np.full((length - len(array), *array.shape[1:]), value, array.dtype)])

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from tapetrain.base.inputs import Batch, Shape
+from tapetrain.base.inputs import Batch, Shape, map_batches
 from tapetrain.base.runtime import keep_freed_memory, tf
 from tapetrain.data.packs import Pack, Packer, Place, with_last
 from tapetrain.data.readers import BatchFormat
 
 _READ_AHEAD = 3
+Element = tuple[tuple[Pack, ...], bool, bool]  # A pack for each replica; whether they end a pass, and an epoch.
 
 
 def batch_spec(format: BatchFormat, leading: Shape = (None,)) -> Batch[tf.TensorSpec]:
@@ -31,12 +33,13 @@ def batch_spec(format: BatchFormat, leading: Shape = (None,)) -> Batch[tf.Tensor
 class Stream:
     """Reads on into the next epoch, so that none but the first starts by waiting."""
 
-    def __init__(self, packer: Packer, gpu: str | None = None) -> None:
+    def __init__(self, packer: Packer, devices: tuple[str, ...] = ()) -> None:
+        """If there are `devices`, one for each replica, the next pack is copied to them while the last one runs."""
         self.waited = 0.0
         schedule = tf.TensorSpec((None, len(Place._fields)), tf.int64)
         self.spec = (Pack(batch_spec(packer.loader.format, (None, None)), schedule),) * len(packer.replicas)
-        self._packer = packer
-        self._iterator: Iterator[Any] = iter(())
+        self._packer, self._devices = packer, devices
+        self._iterator: Iterator[Element] = iter(())
         self._stands_at: tuple[int, int] | None = None  # The epoch and the step that the iterator gives next.
         # The generator refers to these lists and not to self: TensorFlow would keep the cycle, and the data, alive.
         sources: list[Iterator[Any]] = []
@@ -50,8 +53,7 @@ class Stream:
                 errors.append(error)
 
         element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self.spec))  # Nested costs half as much again.
-        dataset = read_ahead(generate, element).with_options(_plain_options())
-        self._dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu, 1)) if gpu else dataset
+        self._dataset = read_ahead(generate, element).with_options(_plain_options())
 
     def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Pack, ...], bool]]:
         """Give what `Packer.of_epoch` gives, as tensors."""
@@ -59,14 +61,16 @@ class Stream:
         if self._stands_at != (epoch, first_step):
             self.close()
             self._sources.append(_endless(self._packer, epoch, first_step))
-            self._iterator = iter(self._dataset)
+            self._iterator = _unflattened(iter(self._dataset), self.spec)
+            if self._devices:
+                self._iterator = _prefetched(self._iterator, self._devices)
         while not last:
             if (element := next(self._iterator, None)) is None:
                 raise self._errors.pop()
-            ends_pass, last = element[0].numpy().tolist()
+            packs, ends_pass, last = element
             self._stands_at = (epoch + 1, 0) if last else None
             self.waited += time.monotonic() - asked
-            yield tf.nest.pack_sequence_as(self.spec, element[1:]), ends_pass
+            yield packs, ends_pass
             asked = time.monotonic()
 
     def close(self) -> None:
@@ -80,6 +84,32 @@ def _endless(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tupl
     for epoch in count(first_epoch):
         for (packs, ends_pass), last in with_last(packer.of_epoch(readers, epoch, first_step * (epoch == first_epoch))):
             yield np.array([ends_pass, last]), *tf.nest.flatten(packs)
+
+
+def _unflattened(elements: Iterator[Any], spec: tuple[Pack, ...]) -> Iterator[Element]:
+    for ends, *tensors in elements:
+        ends_pass, ends_epoch = ends.numpy().tolist()
+        yield tf.nest.pack_sequence_as(spec, tensors), ends_pass, ends_epoch
+
+
+def _prefetched(elements: Iterator[Element], devices: tuple[str, ...]) -> Iterator[Element]:
+    """tf.data's prefetch_to_device serves one device only, and would also move the schedule, which the host reads."""
+
+    def copied(pack: Pack, device: str) -> Pack:
+        with tf.device(device):
+            return pack._replace(micro_batches=map_batches(tf.identity, pack.micro_batches))
+
+    def fetch() -> Element | None:
+        if (element := next(elements, None)) is None:
+            return None
+        packs, ends_pass, ends_epoch = element
+        return tuple(map(copied, packs, devices)), ends_pass, ends_epoch
+
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        coming = thread.submit(fetch)
+        while element := coming.result():
+            coming = thread.submit(fetch)
+            yield element
 
 
 def read_ahead(generate: Callable[[], Iterator[Any]], element: tuple[Any, ...]) -> tf.data.Dataset:

@@ -39,6 +39,7 @@ class KerasMetric:
         # A user's own metric gets the labels in the form in which they were saved, as under `fit`.
         sparse = head.form == "values" if users_own else from_keras in _SPARSE_FUNCTIONS or isinstance(metric, _SPARSE)
         self._one_hot = head.indexed and not getattr(metric, "sparse_y_true", sparse)
+        self.is_mean_over_labels = isinstance(metric, keras.metrics.MeanMetricWrapper) and not users_own
         targets = tf.TensorSpec((None,) if head.indexed else (None, head.units), head.target_dtype)
         with (
             blaming(f"The metric {self.name!r} does not fit {head.name!r}, which is {head.describe()}"),
@@ -61,17 +62,27 @@ class KerasMetric:
         for key, value in self._sums().items():
             sums[key][...] = value
 
+    def sums_of(self, targets: tf.Tensor, predictions: tf.Tensor, real: tf.Tensor) -> dict[str, tf.Tensor]:
+        """In a graph, what `add` would add for the `real` labels. For a metric that `is_mean_over_labels`."""
+        targets = tf.where(real if self._head.indexed else real[:, None], targets, tf.zeros_like(targets))
+        predictions = tf.where(real[:, None], predictions, 1 / self._head.units)
+        values = self._metric.stateless_update_state(
+            list(self.empty_sums().values()), *self._arguments(targets, predictions), tf.cast(real, tf.float32)
+        )
+        return dict(zip(self._empty, values, strict=True))
+
     def value(self, sums: Sums) -> float:
         self._load(sums)
         return float(np.mean(self._metric.result()))  # A metric with a value per class gives their mean.
 
     def _update_state(self, targets: tf.Tensor, predictions: tf.Tensor) -> None:
+        self._metric.update_state(*self._arguments(targets, predictions))
+
+    def _arguments(self, targets: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if self._wants_logits:  # The model gives logits, and the metric was compiled for them.
             clipped = tf.clip_by_value(predictions, 1e-30, 1 - 1e-7)
             predictions = tf.math.log(clipped if self._head.task == "multiclass" else clipped / (1 - clipped))
-        self._metric.update_state(
-            tf.one_hot(targets, self._head.units) if self._one_hot else tf.cast(targets, tf.float32), predictions
-        )
+        return tf.one_hot(targets, self._head.units) if self._one_hot else tf.cast(targets, tf.float32), predictions
 
     def _sums(self) -> Sums:
         return {f"{self.name}.{index}": np.array(variable) for index, variable in enumerate(self._metric.variables)}

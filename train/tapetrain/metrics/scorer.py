@@ -39,7 +39,7 @@ class Scorer:
         sums = MetricSums(head_losses={head: np.zeros(()) for head in self.chosen})
         for head in (head for head in self.chosen if self.heads[head].task != "other"):
             sums.scores[head] = scores.empty_sums(self.heads[head])
-            for metric in self._from_keras(head):
+            for metric in self.from_keras(head):
                 sums.scores[head] |= metric.empty_sums()
         return sums
 
@@ -54,8 +54,14 @@ class Scorer:
         """The first axis counts micro-batches."""
         real = (predictions[..., 0] != MASKED) & self.heads[head].is_label(targets)
         scores.add(sums.scores[head], self.heads[head], targets[real], predictions[real])
-        for metric in self._from_keras(head):
+        for metric in self.from_keras(head):
             metric.add(sums.scores[head], [(t[r], p[r]) for t, p, r in zip(targets, predictions, real, strict=True)])
+
+    def add_sums(self, sums: MetricSums, head: str, parts: Arrays) -> None:
+        """Of predictions that the device has counted. The first axis counts micro-batches."""
+        for name, total in sums.scores[head].items():
+            for part in parts[name]:
+                total += part.astype(total.dtype)
 
     def values(self, sums: MetricSums, prefix: str = "") -> Values:
         """For the history. With no prefix, the sums are those of training."""
@@ -114,7 +120,7 @@ class Scorer:
                     found[self.prefix(head) + name] = value
         return found
 
-    def _from_keras(self, head: str) -> list[KerasMetric]:
+    def from_keras(self, head: str) -> list[KerasMetric]:
         return [metric for metric in self.chosen[head] if not isinstance(metric, str)]
 
 

@@ -24,19 +24,19 @@ AVAILABLE = DEFAULTS | {
 }
 MOST_CLASSES_CONFUSED = 512
 # Scores are binned by their logit, so that probabilities near 0 and 1, where rare labels live, stay apart.
-_LOGIT_LIMIT, _SCORE_BINS = 24.0, 2**15
+LOGIT_LIMIT, SCORE_BINS = 24.0, 2**15
 # Residuals are binned by asinh, which keeps 3% resolution from 1e-9 up.
-_RESIDUAL_UNIT, _RESIDUAL_BINS_PER_E, _RESIDUAL_BINS = 1e-9, 32, 4096
+RESIDUAL_UNIT, RESIDUAL_BINS_PER_E, RESIDUAL_BINS = 1e-9, 32, 4096
 
 
 def empty_sums(head: Head) -> Sums:
     """Sums of different examples add up, entry by entry."""
     if head.task == "regression":
         # moments: the count, and the sums of |residual|, residual squared, target and target squared.
-        return {"moments": np.zeros(5), "residuals": np.zeros(_RESIDUAL_BINS, np.int64)}
+        return {"moments": np.zeros(5), "residuals": np.zeros(RESIDUAL_BINS, np.int64)}
     if head.task != "multiclass":
         # outcomes: per column, [actual, predicted]. scores: per actual value, a histogram.
-        return {"outcomes": np.zeros((head.units, 2, 2), np.int64), "scores": np.zeros((2, _SCORE_BINS), np.int64)}
+        return {"outcomes": np.zeros((head.units, 2, 2), np.int64), "scores": np.zeros((2, SCORE_BINS), np.int64)}
     sums = {name: np.zeros(head.units, np.int64) for name in ("hits", "actual", "predicted")}
     if head.units <= MOST_CLASSES_CONFUSED:
         sums["confusion"] = np.zeros((head.units, head.units), np.int64)  # [actual, predicted]
@@ -56,8 +56,8 @@ def add(sums: Sums, head: Head, targets: np.ndarray, predictions: np.ndarray) ->
         add_in_order(
             sums["moments"], np.stack([np.ones_like(target), abs(residual), residual**2, target, target**2], 1)
         )
-        bins = np.arcsinh(residual / _RESIDUAL_UNIT) * _RESIDUAL_BINS_PER_E
-        np.add.at(sums["residuals"], _binned(bins, _RESIDUAL_BINS), 1)
+        bins = np.arcsinh(residual / RESIDUAL_UNIT) * RESIDUAL_BINS_PER_E
+        np.add.at(sums["residuals"], _binned(bins, RESIDUAL_BINS), 1)
     elif head.task == "multiclass":
         actual, predicted = targets if head.indexed else targets.argmax(axis=1), predictions.argmax(axis=1)
         for name, classes in (("hits", actual[actual == predicted]), ("actual", actual), ("predicted", predicted)):
@@ -71,8 +71,8 @@ def add(sums: Sums, head: Head, targets: np.ndarray, predictions: np.ndarray) ->
         )
         with np.errstate(divide="ignore", invalid="ignore"):
             logits = np.log(predictions / (1 - predictions.astype(np.float64)))
-        bins = _binned(logits * (_SCORE_BINS / 2 / _LOGIT_LIMIT), _SCORE_BINS)
-        np.add.at(sums["scores"].reshape(-1), (actual * _SCORE_BINS + bins).ravel(), 1)
+        bins = _binned(logits * (SCORE_BINS / 2 / LOGIT_LIMIT), SCORE_BINS)
+        np.add.at(sums["scores"].reshape(-1), (actual * SCORE_BINS + bins).ravel(), 1)
 
 
 def _binned(around_zero: np.ndarray, bins: int) -> np.ndarray:
@@ -108,12 +108,12 @@ def curve(sums: Sums) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Falling thresholds, with the false and the true positives at or above each."""
     used = np.flatnonzero(sums["scores"].any(axis=0))[::-1]
     false, true = np.cumsum(sums["scores"][:, used], axis=1, dtype=np.float64)
-    return 1 / (1 + np.exp(_LOGIT_LIMIT * (1 - 2 * used / _SCORE_BINS))), false, true
+    return 1 / (1 + np.exp(LOGIT_LIMIT * (1 - 2 * used / SCORE_BINS))), false, true
 
 
 def residual_edges() -> np.ndarray:
     """The edges of the bins of sums["residuals"], which hold prediction minus target."""
-    return np.sinh((np.arange(_RESIDUAL_BINS + 1) - _RESIDUAL_BINS / 2) / _RESIDUAL_BINS_PER_E) * _RESIDUAL_UNIT
+    return np.sinh((np.arange(RESIDUAL_BINS + 1) - RESIDUAL_BINS / 2) / RESIDUAL_BINS_PER_E) * RESIDUAL_UNIT
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -27,8 +27,11 @@ class Devices:
         return self.strategy.num_replicas_in_sync
 
     @property
-    def only_gpu(self) -> str | None:
-        return "/gpu:0" if self.on_gpu and self.replicas == 1 else None
+    def to_prefetch_to(self) -> tuple[str, ...]:
+        """The local replicas' devices, unless the only one is the CPU that reads the data."""
+        if len(self.local_replicas) > 1:
+            return tuple(self.strategy.extended.worker_devices)
+        return ("/gpu:0",) if self.on_gpu else ()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -47,21 +50,14 @@ class Devices:
     def first(self, per_replica: Any) -> Any:
         return self.strategy.experimental_local_results(per_replica)[0]
 
-    def traced_on_each(self, function: Callable[..., Any], own: tuple, shared: tuple, xla: bool) -> Any:
-        """Trace `function(own[replica], *shared)` for these specs. It gives one result per local replica."""
-
-        def on_one(own: tuple, *shared: Any) -> tuple:
+    def on_each(self, function: Callable[..., Any], own: tuple, *shared: Any) -> tuple:
+        """Call `function(own[replica], *shared)` on each local replica, and give all the results."""
+        if self.replicas == 1:
             return (function(own[0], *shared),)
-
-        def on_several(own: tuple, *shared: Any) -> tuple:
-            values = self.strategy.experimental_distribute_values_from_function(
-                lambda context: own[context.replica_id_in_sync_group % len(own)]
-            )
-            each = tf.function(function, autograph=False, jit_compile=True) if xla else function
-            return self.strategy.experimental_local_results(self.run(each, values, *shared))
-
-        body, compiled = (on_one, xla or None) if self.replicas == 1 else (on_several, None)
-        return tf.function(body, autograph=False, jit_compile=compiled).get_concrete_function(own, *shared)
+        values = self.strategy.experimental_distribute_values_from_function(
+            lambda context: own[context.replica_id_in_sync_group % len(own)]
+        )
+        return self.strategy.experimental_local_results(self.run(function, values, *shared))
 
 
 def is_first_replica() -> tf.Tensor:
@@ -77,6 +73,17 @@ def sum_over_replicas(values: Any) -> Any:
     """For tensors or variables, in any structure, inside `Devices.run`."""
     replica, tensors = tf.distribute.get_replica_context(), tf.nest.map_structure(tf.identity, values)
     return replica.all_reduce("SUM", tensors) if replica.num_replicas_in_sync > 1 else tensors
+
+
+def rows_of_all_replicas(own: tf.IndexedSlices) -> tf.IndexedSlices:
+    """One after the other, inside `Devices.run`."""
+    replica = tf.distribute.get_replica_context()
+    if len(replica.strategy.extended.worker_devices) < replica.num_replicas_in_sync:
+        return replica.all_reduce("SUM", own)
+    # One host runs many steps in a call, and within a call a collective cannot change its size.
+    parts = replica.merge_call(lambda strategy, part: strategy.experimental_local_results(part), (own,))
+    values, rows = tf.concat([it.values for it in parts], 0), tf.concat([it.indices for it in parts], 0)
+    return tf.IndexedSlices(values, rows, own.dense_shape)
 
 
 def find_devices(hosts: Hosts, model_is_built: bool) -> Devices:

@@ -1,4 +1,4 @@
-"""Run many rows of a pack's schedule in one call into the graph, with no return to Python in between."""
+"""Run many rows of the packs' schedules in one call into the graph, with no return to Python in between."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,90 +7,60 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapetrain.base.heads import MASKED, Head
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import tf
-from tapetrain.data.packs import Pack, Packer, Place
-from tapetrain.models.objective import Result
+from tapetrain.data.packs import Pack, Packer, Place, without_filling
 from tapetrain.training.devices import Devices
+from tapetrain.training.measuring import Measured, Measurer, Measures, filled_up
 from tapetrain.training.steps.step import Step
 
 CALL_SECONDS = 0.2  # Python handles signals only between calls.
 
 
 class CallResults(NamedTuple):
-    """What one call gave on one replica. Every array has a row per micro-batch that ran."""
+    """Every array has a row for each row of the schedule that ran."""
 
-    places: Place[np.ndarray]
     ends_step: np.ndarray
     applied: np.ndarray  # False where a step ended and was skipped.
-    results: Result[np.ndarray]
-    targets: dict[str, np.ndarray]
+    replicas: list[Measured]
 
 
 class GraphLoop:
-    def __init__(self, step: Step, packer: Packer, spec: tuple[Pack, ...], devices: Devices, static: bool) -> None:
+    def __init__(
+        self, step: Step, packer: Packer, spec: tuple[Pack, ...], measurer: Measurer, devices: Devices, static: bool
+    ) -> None:
         """With `static`, the step knows the size of its micro-batches if they all have the same, as under `fit`."""
-        self._step, self._heads = step, packer.loader.format.heads if step.scored_pass >= 0 else {}
+        self._step, self._measurer, self._devices = step, measurer, devices
         self._size = packer.loader.only_size if static else None
         self._xla, self._ends_passes = packer.fixed_shapes, not packer.pass_by_pass
+        self._alone = devices.replicas == 1
+        self._each_row_is_a_pass = self._alone and not packer.loader.splits_batches
         self._rows_per_call = 1
+        # XLA compiles for one device, so with several it gets each replica's part and not the loop.
+        self._on_replica = self._run_row if self._alone or not self._xla else _function(self._run_row, xla=True)
         index = tf.TensorSpec((), tf.int32)
-        self._call = devices.traced_on_each(self._loop, spec, (index, index), self._xla)
+        self._call = _function(self._loop, self._xla and self._alone).get_concrete_function(spec, index, index)
         self.graph = self._call.graph
 
-    def run(self, packs: tuple[Pack, ...]) -> Iterator[list[CallResults]]:
-        """Run a pack on each local replica, and give their results after every call."""
-        schedules = [pack.schedule.numpy() for pack in packs]
-        schedules = [schedule[Place(*schedule.T).size > 0] for schedule in schedules]  # XLA's packs are filled up.
-        targets = [{name: it.numpy() for name, it in pack.micro_batches.targets.items()} for pack in packs]
-        step_ends = np.flatnonzero(self._ends_step(Place(*schedules[0].T))) + 1
-        start, length = 0, max(map(len, schedules))
+    def run(self, packs: tuple[Pack, ...]) -> Iterator[CallResults]:
+        """Run a pack on each local replica, and give the results after every call."""
+        schedules = [without_filling(pack.schedule.numpy()) for pack in packs]
+        targets = [{name: it.micro_batches.targets[name].numpy() for name in self._measurer.predicted} for it in packs]
+        places = Place(*schedules[0].T)
+        ends_step = (places.ends_pass > 0) & (places.pass_index == self._step.passes - 1) & self._ends_passes
+        step_ends = np.flatnonzero(ends_step) + 1
+        start, length = 0, len(ends_step)
         while start < length:
             # Where the calls end changes no result, so their length can follow the clock.
             stop = min(start + self._rows_per_call, length)
             stop = int(max(step_ends[(step_ends > start) & (step_ends <= stop)], default=stop))
-            began = time.monotonic()
-            tables = self._call(packs, tf.constant(start), tf.constant(stop))
-            results = [self._fetched(*it, start, stop) for it in zip(tables, schedules, targets, strict=True)]
+            began, rows = time.monotonic(), slice(start, stop)
+            applied, tables = self._call(packs, tf.constant(start), tf.constant(stop))
+            replicas = [_fetched(*it, rows) for it in zip(tables, schedules, targets, strict=True)]
             pace = (stop - start) / max(time.monotonic() - began, 1e-6)
             self._rows_per_call = max(min(int(pace * CALL_SECONDS), 8 * self._rows_per_call, 2**20), 1)
-            yield results
+            yield CallResults(ends_step[rows], applied.numpy()[rows] > 0, replicas)
             start = stop
-
-    def _ends_step(self, places: Place[np.ndarray]) -> np.ndarray:
-        return (places.ends_pass > 0) & (places.pass_index == self._step.passes - 1) & self._ends_passes
-
-    def _fetched(self, tables: tuple, schedule: np.ndarray, targets: dict, start: int, stop: int) -> CallResults:
-        places = Place(*schedule[start:stop].T)
-        applied, results = tf.nest.map_structure(lambda table: table.numpy()[: len(schedule)][start:stop], tables)
-        targets = {name: values[places.index_in_pack] for name, values in targets.items()}
-        return CallResults(places, self._ends_step(places), applied > 0, results, targets)
-
-    def _loop(self, pack: Pack, start: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, Result]:
-        length, examples = tf.shape(pack.schedule)[0], tf.shape(pack.micro_batches.weights)[1]
-
-        def run_one(index: tf.Tensor, tables: tuple) -> tuple[tf.Tensor, tuple]:
-            place = Place(*tf.unstack(tf.gather(pack.schedule, index)))
-            batch = map_batches(partial(self._micro_batch, place), pack.micro_batches)
-            result = self._for_pass(place, partial(self._accumulate, batch, place))
-            applied = tf.constant(True)
-            if self._ends_passes:
-                ending = partial(self._for_pass, place, self.end_pass)
-                applied = tf.cond(place.ends_pass > 0, ending, lambda: tf.constant(True))
-            predictions = {name: self._filled(values, examples) for name, values in result.predictions.items()}
-            row = (tf.cast(applied, tf.float32), result._replace(predictions=predictions))
-            where = tf.reshape(index, [1, 1])
-            return index + 1, tf.nest.map_structure(
-                lambda table, values: tf.tensor_scatter_nd_update(table, where, values[None]), tables, row
-            )
-
-        if not self._ends_passes:  # The replicas' schedules differ in length.
-            sizes = Place(*tf.unstack(pack.schedule, axis=1)).size
-            stop = tf.minimum(stop, tf.math.count_nonzero(sizes, dtype=tf.int32))
-        first = map_batches(lambda array: array[0], pack.micro_batches)
-        empty = (tf.zeros([length]), _zeros(self._heads, first, [length]))
-        return tf.while_loop(lambda index, _: index < stop, run_one, (start, empty), parallel_iterations=1)[1]
 
     def end_pass(self, pass_index: int) -> tf.Tensor:
         """Gives False if that ended a step, and the step was skipped."""
@@ -99,12 +69,44 @@ class GraphLoop:
         self._step.end_pass(pass_index)
         return tf.constant(True)
 
-    def _accumulate(self, batch: Batch, place: Place, pass_index: int) -> Result:
-        zeros = _zeros(self._heads, batch, [])
-        result = self._step.accumulate(batch, place, pass_index) or zeros
-        return result._replace(head_losses=zeros.head_losses | result.head_losses)
+    def _loop(self, packs: tuple[Pack, ...], start: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tuple]:
+        """Gives tables with a row for each of the schedule: whether it was applied, and each replica's measures."""
 
-    def _for_pass(self, place: Place, function: Callable[[int], Any]) -> tf.Tensor:
+        def run_row(index: tf.Tensor, applied: tf.Tensor, tables: tuple) -> tuple[tf.Tensor, tf.Tensor, tuple]:
+            tables = self._devices.on_each(self._on_replica, tuple(zip(packs, tables, strict=True)), index)
+            ended = self._end_pass_if_due(_place(packs[0], index))
+            return index + 1, _with_row(index, applied, tf.cast(ended, tf.float32)), tables
+
+        empty = tf.zeros(tf.shape(packs[0].schedule)[:1]), self._devices.on_each(self._empty_tables, packs)
+        return tf.while_loop(lambda index, *_: index < stop, run_row, (start, *empty), parallel_iterations=1)[1:]
+
+    def _empty_tables(self, pack: Pack) -> Measures:
+        first = map_batches(lambda array: array[0], pack.micro_batches)
+        return self._measurer.zeros(first, [tf.shape(pack.schedule)[0]])
+
+    def _run_row(self, own: tuple[Pack, Measures], index: tf.Tensor) -> Measures:
+        pack, tables = own
+        place = _place(pack, index)
+
+        def run() -> Measures:
+            batch = map_batches(partial(self._micro_batch, place), pack.micro_batches)
+            measures = self._for_pass(place, partial(self._accumulate, batch, place))
+            row = measures if self._xla else filled_up(measures, tf.shape(pack.micro_batches.weights)[1])
+            return tf.nest.map_structure(partial(_with_row, index), tables, row)
+
+        return run() if self._alone else tf.cond(place.size > 0, run, lambda: tables)
+
+    def _end_pass_if_due(self, place: Place) -> tf.Tensor:
+        if not self._ends_passes:
+            return tf.constant(True)
+        end = partial(self._for_pass, place, self.end_pass)
+        # The condition also waits for all replicas, so none is left alone in a collective when another has failed.
+        return end() if self._each_row_is_a_pass else tf.cond(place.ends_pass > 0, end, lambda: tf.constant(True))
+
+    def _accumulate(self, batch: Batch, place: Place, pass_index: int) -> Measures:
+        return self._measurer.measure(batch, self._step.accumulate(batch, place, pass_index))
+
+    def _for_pass(self, place: Place, function: Callable[[int], Any]) -> Any:
         branches = [partial(function, index) for index in range(self._step.passes)]
         return tf.switch_case(tf.cast(place.pass_index, tf.int32), branches) if len(branches) > 1 else branches[0]()
 
@@ -112,17 +114,20 @@ class GraphLoop:
         values = tf.gather(array, place.index_in_pack) if self._xla else array[place.index_in_pack][: place.size]
         return tf.ensure_shape(values, (self._size, *values.shape[1:])) if self._size else values
 
-    def _filled(self, values: tf.Tensor, examples: tf.Tensor) -> tf.Tensor:
-        if self._xla:
-            return values
-        padding = [[0, examples - tf.shape(values)[0]], *[[0, 0]] * (values.shape.rank - 1)]
-        return tf.pad(values, padding, constant_values=MASKED)
+
+def _function(function: Callable[..., Any], xla: bool) -> Any:
+    return tf.function(function, autograph=False, jit_compile=xla or None)
 
 
-def _zeros(heads: dict[str, Head], batch: Batch, leading: list[tf.Tensor]) -> Result:
-    predictions = {
-        name: tf.zeros([*leading, *tf.unstack(tf.shape(batch.targets[name]))[: 1 + len(head.positions)], head.units])
-        for name, head in heads.items()
-        if name in batch.targets
-    }
-    return Result(tf.zeros(leading), {name: tf.zeros(leading) for name in heads}, predictions)
+def _place(pack: Pack, index: tf.Tensor) -> Place:
+    return Place(*tf.unstack(tf.gather(pack.schedule, index)))
+
+
+def _with_row(index: tf.Tensor, table: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_update(table, tf.reshape(index, [1, 1]), values[None])
+
+
+def _fetched(tables: Measures, schedule: np.ndarray, targets: dict[str, np.ndarray], rows: slice) -> Measured:
+    places = Place(*schedule[rows].T)
+    measures = tf.nest.map_structure(lambda table: table.numpy()[rows], tables)
+    return Measured(places, measures, {name: values[places.index_in_pack] for name, values in targets.items()})

@@ -18,6 +18,7 @@ from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.training.devices import Devices
 from tapetrain.training.graph_loop import CallResults, GraphLoop
+from tapetrain.training.measuring import Measurer
 from tapetrain.training.out_of_memory import doubt_about, is_out_of_memory
 from tapetrain.training.steps.step import Step
 
@@ -41,12 +42,12 @@ class StepRunner:
         self, step: Step, loader: Loader, scorer: Scorer, devices: Devices, cluster: Cluster, options: CallOptions
     ) -> None:
         self.step, self.batching, self.xla = step, loader.batching, options.xla
-        self._scorer, self._cluster = scorer, cluster
-        # Replicas meet after each pass. One device needs no meeting, and runs many steps in one call.
-        self.pass_by_pass = devices.replicas > 1 or options.one_step_per_call
+        self._measurer, self._cluster = Measurer(scorer, loader, step.scored_pass), cluster
+        # Hosts meet after each pass, to agree that all can go on. One host runs many steps in one call.
+        self.pass_by_pass = cluster.hosts.count > 1 or options.one_step_per_call
         packer = Packer(loader, step.passes, devices.local_replicas, self.pass_by_pass, fixed_shapes=options.xla)
-        self.stream = Stream(packer, devices.only_gpu)
-        self.loop = GraphLoop(step, packer, self.stream.spec, devices, options.static_sizes)
+        self.stream = Stream(packer, devices.to_prefetch_to)
+        self.loop = GraphLoop(step, packer, self.stream.spec, self._measurer, devices, options.static_sizes)
         self._end_pass = [tf.function(partial(self.loop.end_pass, it), autograph=False) for it in range(step.passes)]
         for end_pass in self._end_pass if self.pass_by_pass else ():
             end_pass.get_concrete_function()
@@ -56,7 +57,7 @@ class StepRunner:
     def run(self, epoch: int, first_step: int, sums: MetricSums) -> Iterator[np.ndarray]:
         """Run the rest of the epoch. Now and then, between two steps, tell which of the last ones were applied."""
         packs = self.stream.of_epoch(epoch, first_step)
-        calls = (results for (pack,), _ in packs for (results,) in self.loop.run((pack,)))
+        calls = (call for local_packs, _ in packs for call in self.loop.run(local_packs))
         done = first_step
         while done < self.batching.steps_per_epoch:
             try:
@@ -79,7 +80,7 @@ class StepRunner:
                 self._add_to_open_step(sums, call)
         applied = call.applied[call.ends_step]
         self._close_step(sums, applied[0])
-        self._add(sums, call, applied[np.cumsum(call.ends_step) - call.ends_step])
+        self._measurer.add(sums, call.replicas, applied[np.cumsum(call.ends_step) - call.ends_step])
         return applied
 
     def _one_step(self, packs: Iterator, sums: MetricSums) -> np.ndarray:
@@ -88,7 +89,7 @@ class StepRunner:
                 ended = False
                 while not ended:
                     local_packs, ended = next(packs)
-                    for call in (call for calls in self.loop.run(local_packs) for call in calls):
+                    for call in self.loop.run(local_packs):
                         self._add_to_open_step(sums, call)
             applied = bool(end_pass())
         self._close_step(sums, applied)
@@ -96,23 +97,13 @@ class StepRunner:
 
     def _add_to_open_step(self, sums: MetricSums, call: CallResults) -> None:
         self._sums_before_step = self._sums_before_step or sums.copy()
-        self._add(sums, call, np.True_)
+        self._measurer.add(sums, call.replicas, np.ones_like(call.applied))
         signals.check()
 
     def _close_step(self, sums: MetricSums, applied: bool) -> None:
         if self._sums_before_step and not applied:
             sums.assign(self._sums_before_step)
         self._sums_before_step = None
-
-    def _add(self, sums: MetricSums, call: CallResults, applied: np.ndarray | np.bool_) -> None:
-        if self.step.scored_pass < 0:
-            return
-        places, results = call.places, call.results
-        counted = applied & (places.last_update > 0) & (places.pass_index == self.step.scored_pass)
-        head_losses = {name: (losses * places.batch_size)[counted] for name, losses in results.head_losses.items()}
-        self._scorer.add_losses(sums, places.size[counted], (results.loss * places.batch_size)[counted], head_losses)
-        for name, predictions in results.predictions.items():
-            self._scorer.add_predictions(sums, name, call.targets[name][counted], predictions[counted])
 
     @contextmanager
     def _together(self) -> Iterator[None]:

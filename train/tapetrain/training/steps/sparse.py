@@ -1,16 +1,17 @@
 """An embedding's gradient comes as IndexedSlices: a few rows of its table. Keep a step's cost to those rows."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeAlias
 
 from tapetrain import keras_compat
 from tapetrain.base.runtime import keras, tf
-from tapetrain.training.devices import own_copy, sum_over_replicas
+from tapetrain.training.devices import own_copy, rows_of_all_replicas
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+Apply: TypeAlias = Callable[[list[Gradient], list[keras.Variable]], None]
 LEAST_VALUES = 2**17  # A smaller table is faster dense.
 
 
@@ -46,25 +47,34 @@ def added_up(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
 def summed_over_replicas(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     if tf.distribute.get_strategy().num_replicas_in_sync == 1:
         return gradient
-    return added_up(sum_over_replicas(gradient))  # That sum only joins the replicas' rows.
+    return added_up(rows_of_all_replicas(gradient))
 
 
 def takes_rows(optimizer: keras.Optimizer) -> bool:
     """Whether it is known to update some rows as it would the whole table. One with momentum moves every row."""
     kind = type(optimizer)
     by_row = kind is keras.optimizers.Adagrad or (kind is keras.optimizers.SGD and not optimizer.momentum)
-    return by_row and not optimizer.loss_scale_factor and not optimizer.gradient_accumulation_steps
+    float8 = any(getattr(it, "overwrite_with_gradient", False) for it in keras_compat.variables_trained_by(optimizer))
+    return by_row and not (optimizer.loss_scale_factor or optimizer.gradient_accumulation_steps or float8)
 
 
-def apply(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
-    if not takes_rows(optimizer) or all(isinstance(it, tf.Tensor) for it in gradients):
+@contextmanager
+def applying(optimizer: keras.Optimizer, gradients: Iterable[Gradient]) -> Iterator[Apply]:
+    """Gives the call that applies gradients like these. Enter it outside `Devices.run`: all replicas share it."""
+    clip_norm = optimizer.global_clipnorm
+
+    def dense(gradients: list[Gradient], variables: list[keras.Variable]) -> None:
         # An optimizer with a loss_scale_factor divides by it.
         optimizer.apply([optimizer.scale_loss(tf.convert_to_tensor(it)) for it in gradients], variables)
-        return
-    if optimizer.global_clipnorm:  # Keras's own clipping would make them dense.
-        gradients, _ = tf.clip_by_global_norm(gradients, optimizer.global_clipnorm)
-    with keras_compat.patched(optimizer, "global_clipnorm", None):
-        optimizer.apply(gradients, variables)
+
+    def by_rows(gradients: list[Gradient], variables: list[keras.Variable]) -> None:
+        optimizer.apply(tf.clip_by_global_norm(gradients, clip_norm)[0] if clip_norm else gradients, variables)
+
+    if takes_rows(optimizer) and any(isinstance(it, tf.IndexedSlices) for it in gradients):
+        with keras_compat.patched(optimizer, "global_clipnorm", None):  # Keras's own would make them dense.
+            yield by_rows
+    else:
+        yield dense
 
 
 @contextmanager

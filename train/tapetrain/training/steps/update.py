@@ -67,10 +67,13 @@ class Update:
         gradients, moved, finite = self.devices.run(self._totals)
         finite = self.devices.first(finite)
         # The condition stands outside `run`, because an optimizer inside a replica's tf.cond raises.
-        with keras_compat.without_sum_over_replicas():
+        with (
+            keras_compat.without_sum_over_replicas(),
+            sparse.applying(self.optimizer, self.devices.first(gradients).values()) as apply,
+        ):
             tf.cond(
                 finite,
-                lambda: self.devices.run(self._step, gradients, moved),
+                lambda: self.devices.run(partial(self._step, apply), gradients, moved),
                 lambda: self.devices.run(self.forward_state.roll_back),
             )
         self.devices.run(self._clear)
@@ -110,8 +113,8 @@ class Update:
         self.loss_scale.adjust(finite)
         return gradients, moved, finite
 
-    def _step(self, gradients: dict[int, Gradient], moved: list[tf.Tensor]) -> None:
-        sparse.apply(self.optimizer, [gradients[i] for i in self.reached], [self.variables[i] for i in self.reached])
+    def _step(self, apply: sparse.Apply, gradients: dict[int, Gradient], moved: list[tf.Tensor]) -> None:
+        apply([gradients[i] for i in self.reached], [self.variables[i] for i in self.reached])
         self.forward_state.commit(moved)
 
     def _clear(self) -> None:

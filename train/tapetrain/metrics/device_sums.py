@@ -1,0 +1,97 @@
+"""Count a micro-batch's predictions on the device, where they are too many to copy to the host.
+
+The sums are those of scores.py, by the same names. All are float64, which holds a count exactly.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tapetrain.base.heads import MASKED, Head
+from tapetrain.base.runtime import tf
+from tapetrain.metrics import scores
+from tapetrain.metrics.keras_metrics import KerasMetric
+
+LEAST_PREDICTIONS = 2**16  # In a micro-batch. NumPy counts fewer faster, since it takes many micro-batches at once.
+Sums = dict[str, tf.Tensor]
+
+
+class DeviceSums:
+    def __init__(self, head: Head, keras_metrics: Sequence[KerasMetric]) -> None:
+        self._head, self._keras_metrics = head, keras_metrics
+        self.shapes = {name: it.shape for name, it in scores.empty_sums(head).items()}
+        for metric in keras_metrics:
+            self.shapes |= {name: it.shape for name, it in metric.empty_sums().items()}
+
+    def suits(self, predictions: int) -> bool:
+        """For micro-batches with this many predicted values."""
+        enough = max(LEAST_PREDICTIONS, sum(map(math.prod, self.shapes.values())))
+        return predictions >= enough and all(metric.is_mean_over_labels for metric in self._keras_metrics)
+
+    def __call__(self, targets: tf.Tensor, predictions: tf.Tensor) -> Sums:
+        head = self._head
+        targets = tf.reshape(targets, [-1] if head.indexed else [-1, head.units])
+        predictions = tf.reshape(predictions, [-1, head.units])
+        # Masked labels are weighted by zero and not dropped, since XLA needs to know every shape.
+        real = predictions[:, 0] != MASKED
+        if head.task == "regression":
+            sums = _of_regression(targets, predictions, real[:, None])
+        elif head.task == "multiclass":
+            real &= head.indexed or tf.reduce_any(targets != 0, 1)
+            sums = _of_classes(targets if head.indexed else tf.argmax(targets, 1), predictions, real)
+        else:
+            sums = _of_flags(targets, predictions, real[:, None])
+        for metric in self._keras_metrics:
+            sums |= metric.sums_of(targets, predictions, real)
+        return {name: tf.reshape(tf.cast(sums[name], tf.float64), shape) for name, shape in self.shapes.items()}
+
+
+def _of_regression(targets: tf.Tensor, predictions: tf.Tensor, real: tf.Tensor) -> Sums:
+    target, predicted = (tf.cast(tf.where(real, it, 0.0), tf.float64) for it in (targets, predictions))
+    residual = predicted - target
+    count = tf.math.count_nonzero(real, dtype=tf.float64) * targets.shape[1]
+    moments = [count, tf.reduce_sum(abs(residual)), _squares(residual), tf.reduce_sum(target), _squares(target)]
+    bins = _binned(_asinh(residual / scores.RESIDUAL_UNIT) * scores.RESIDUAL_BINS_PER_E, scores.RESIDUAL_BINS)
+    return {"moments": tf.stack(moments), "residuals": _counts(bins, real, scores.RESIDUAL_BINS)}
+
+
+def _of_classes(targets: tf.Tensor, predictions: tf.Tensor, real: tf.Tensor) -> Sums:
+    actual, predicted, classes = tf.cast(targets, tf.int64), tf.argmax(predictions, 1), predictions.shape[1]
+    sums = {
+        "hits": _counts(actual, real & (actual == predicted), classes),
+        "actual": _counts(actual, real, classes),
+        "predicted": _counts(predicted, real, classes),
+    }
+    if classes <= scores.MOST_CLASSES_CONFUSED:
+        sums["confusion"] = _counts(actual * classes + predicted, real, classes**2)
+    return sums
+
+
+def _of_flags(targets: tf.Tensor, predictions: tf.Tensor, real: tf.Tensor) -> Sums:
+    actual, columns = tf.cast(targets, tf.int64), predictions.shape[1]
+    outcomes = tf.range(columns, dtype=tf.int64) * 4 + actual * 2 + tf.cast(predictions > 0.5, tf.int64)
+    probabilities = tf.cast(predictions, tf.float64)
+    logits = tf.math.log(probabilities / (1 - probabilities))
+    bins = _binned(logits * (scores.SCORE_BINS / 2 / scores.LOGIT_LIMIT), scores.SCORE_BINS)
+    return {
+        "outcomes": _counts(outcomes, real, columns * 4),
+        "scores": _counts(actual * scores.SCORE_BINS + bins, real, 2 * scores.SCORE_BINS),
+    }
+
+
+def _counts(indices: tf.Tensor, counted: tf.Tensor, length: int) -> tf.Tensor:
+    indices = tf.where(counted, indices, tf.constant(-1, tf.int64))  # A negative index is left out.
+    return tf.math.unsorted_segment_sum(tf.ones_like(indices, tf.float64), indices, length)
+
+
+def _binned(around_zero: tf.Tensor, bins: int) -> tf.Tensor:
+    shifted = around_zero + bins / 2
+    return tf.cast(tf.minimum(tf.where(shifted > 0, shifted, 0), bins - 1), tf.int64)  # NaN goes to bin 0.
+
+
+def _squares(values: tf.Tensor) -> tf.Tensor:
+    return 2 * tf.nn.l2_loss(values)
+
+
+def _asinh(values: tf.Tensor) -> tf.Tensor:
+    """Several times as fast as tf.asinh on a CPU."""
+    return tf.sign(values) * tf.math.log(abs(values) + tf.sqrt(tf.square(values) + 1))
