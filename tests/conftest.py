@@ -38,3 +38,26 @@ def pytest_runtest_setup(item):
 def in_own_folder(tmp_path, monkeypatch):
     """Every test works in an empty folder of its own, so relative paths are safe."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def from_disk(monkeypatch):
+    """Treat tiny data as if it were huge: nothing is held in memory, and every read takes several chunks."""
+    monkeypatch.setattr("tapetrain.formats.staging.MEMORY_BYTES", 0)
+    monkeypatch.setattr("tapetrain.formats.reading._TRANSPOSE_BYTES", 100)
+    monkeypatch.setattr("tapetrain.formats.reading.CHUNK_BYTES", 64)
+
+
+@pytest.fixture(params=["in memory", "from disk"])
+def either_way(request):
+    if request.param == "from disk":
+        request.getfixturevalue("from_disk")
+
+
+@pytest.fixture
+def small_blocks(from_disk, monkeypatch):
+    """Tiny data then fills several shuffle buffers, and a deflated member has many places to start from."""
+    monkeypatch.setattr("tapetrain.data.order.BLOCK_BYTES", 200)
+    monkeypatch.setattr("tapetrain.data.order.BUFFER_BLOCKS", 4)
+    monkeypatch.setattr("tapetrain.data.order._UNSHUFFLED_BUFFER_BLOCKS", 2)
+    monkeypatch.setattr("tapetrain.formats.inflating.LEAST_SPACING", 300)

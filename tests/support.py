@@ -10,8 +10,9 @@ import pytest
 
 import tapetrain
 from tapetrain import __main__, job
+from tapetrain.base.channels import as_channel
 from tapetrain.base.folders import Channels, Output
-from tapetrain.data.prepared import find_splits, load_data
+from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import parse_settings
@@ -60,12 +61,13 @@ def fit(model=None, data=None, *, output="out", **settings):
 
 def prepared(path="train.npz", validation=None, test=None, **settings):
     """A job's data, staged and checked."""
-    channels = Channels(Path(path), validation and Path(validation), test and Path(test))
+    channels = Channels(as_channel(path), validation and as_channel(validation), test and as_channel(test))
     settings = parse_settings(settings)
-    return load_data(find_splits(channels, settings), channels, settings)
+    splits = find_splits(channels, settings)
+    return load_data(splits, channels, choose_shuffle(splits, channels, settings), check_for(channels, settings, True))
 
 
-def started(model=None, data=None, *, checkpoints=None, validation=None, callbacks=None, **settings):
+def started(model=None, data=None, *, checkpoints=None, validation=None, callbacks=None, augment=None, **settings):
     """The trainer of a job's first stage. The export, which comes next, takes most of a tiny job's time."""
     if isinstance(callbacks, str):
         settings["callbacks"], callbacks = callbacks, None
@@ -76,7 +78,9 @@ def started(model=None, data=None, *, checkpoints=None, validation=None, callbac
     output = Output.under(Path("out"), Path(checkpoints or tempfile.mkdtemp(dir=".")))
     output.checkpoints.mkdir(parents=True, exist_ok=True)
     settings = parse_settings({"epochs": 1, **settings})
-    return job.prepare(settings, Channels(Path(path), validation), output, Cluster(Hosts()), model, callbacks)
+    return job.prepare(
+        settings, Channels(as_channel(path), validation), output, Cluster(Hosts()), model, callbacks, augment
+    )
 
 
 def trained(*arguments, **settings):

@@ -8,8 +8,10 @@ from scipy.stats import chisquare
 
 from support import prepared, save
 from tapetrain.data import order as ordering
+from tapetrain.data.batching import Batching
+from tapetrain.data.loader import Loader
 from tapetrain.data.order import BLOCK_BYTES, Holdout, Order
-from tapetrain.data.readers import BatchFormat, Reader
+from tapetrain.data.readers import BatchFormat
 
 
 def epoch_of(order, epoch=0):
@@ -72,7 +74,7 @@ def test_block_reads_give_the_rows_of_the_order_in_few_system_calls(from_disk, m
     data = prepared(save("train.npz", X=np.arange(1003.0)), label_keys=[], shuffle="blocks")
     reads, read = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *arguments: reads.append(arguments) or read(*arguments))
-    reader = Reader(BatchFormat(data.inputs, {}), data.train, data.order)
+    reader = Loader(data.train, BatchFormat(data.inputs, {}), data.order, Batching(1003, 8, 8)).reader()
     rows = [reader.read(2, positions).inputs["X"] for positions in np.array_split(np.arange(1003), 13)]
     np.testing.assert_array_equal(np.concatenate(rows), epoch_of(data.order, 2))
-    assert 0 < len(reads) <= 1003 // 50 + 2
+    assert 0 < len(reads) <= 1003 // 50 + 2 + 5  # The next epoch's first buffer may have been read too.

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from support import objects, prepared, real_archive, save, table
 from tapetrain import InputError, JobError
 from tapetrain.formats import staging
-from tapetrain.formats.columns import Column, pieces_of
+from tapetrain.formats.columns import StoredColumn
 from tapetrain.formats.members import Array, list_members
+from tapetrain.formats.pieces import pieces_of
 from tapetrain.formats.reading import read_array
 from tapetrain.storage.local import LocalFile
 
@@ -117,6 +118,8 @@ def test_every_member_written_by_a_jvm_equals_np_load():
 
 
 class InMemoryFile:
+    slow = False
+
     def __init__(self, path):
         self.content = Path(path).read_bytes()
         self.path, self.size, self.version = Path("nowhere.npz"), len(self.content), "1"
@@ -133,16 +136,17 @@ class InMemoryFile:
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
-def test_a_column_needs_only_the_file_interface(either_way, write, order):
+@pytest.mark.parametrize("by_row", [True, False])
+def test_a_column_needs_only_the_file_interface(either_way, by_row, write, order):
     x, rows = np.asarray(table(9, features=5000)["X"], order=order), np.array([7, 2, 3, 0])
     write("d.npz", X=x)
     array = Array("X", tuple(list_members(InMemoryFile("d.npz"))))
     os.unlink("d.npz")
-    column = Column("X", pieces_of(array), ())
+    column = StoredColumn("X", pieces_of(array))
     np.testing.assert_array_equal(np.concatenate(list(column.scan(None))), x)
-    staging.stage([column], None, [])
+    staging.stage(staging.Plan.of([column], [column] if by_row else []), None, [])
     np.testing.assert_array_equal(column.take(rows), x[rows])
-    assert (column.origin, column.paths) == ("'X' in nowhere.npz", {Path("nowhere.npz")})
+    assert column.origin == "'X' in nowhere.npz"
 
 
 def test_a_tree_of_shards_is_read_in_natural_order_and_leaves_no_file_open(from_disk):
@@ -217,7 +221,7 @@ def test_too_little_scratch_space_is_refused_with_the_bytes_needed(from_disk, mo
     np.savez_compressed("train.npz", **table())
     monkeypatch.setattr(staging.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 100))
     with pytest.raises(InputError, match="need 1,120 bytes"):
-        prepared()
+        prepared(shuffle="rows")
 
 
 def test_scratch_space_is_never_in_a_channel(from_disk):

@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tapetrain.base.channels import Channel, as_channel
 
 if TYPE_CHECKING:
     import keras
     import tensorflow as tf
 
 PathLike = str | os.PathLike[str]
+Data = PathLike | Mapping[str, Any]  # A file, a folder, an s3:// URI, or a dict of arrays.
 
 
 def fit(
     model: keras.Model | Callable[..., keras.Model] | PathLike | None = None,
     *,
-    train: PathLike,
+    train: Data,
     output: PathLike,
-    validation: PathLike | None = None,
-    test: PathLike | None = None,
+    validation: Data | None = None,
+    test: Data | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Run the job of `tapetrain train`, and return the contents of its metrics.json.
 
     `model` is a function that returns a Keras model, a Keras model (trained in place, on one
-    device), or any value of the `model` setting. `callbacks` may be a list of Keras callbacks.
+    device), or any value of the `model` setting. `callbacks` may be a list of Keras callbacks,
+    and `augment` a function. The data may be a path, an s3:// URI or a dict of arrays.
     Wrong settings or data raise `InputError`.
     After a checkpoint, Ctrl-C raises `KeyboardInterrupt`, SIGTERM `SystemExit(143)` and SIGHUP `SystemExit(129)`.
     """
@@ -40,18 +44,21 @@ def fit(
     if isinstance(model, str | os.PathLike):
         settings["model"], model = os.fspath(model), None
     callbacks = None if isinstance(settings.get("callbacks"), str | os.PathLike) else settings.pop("callbacks", None)
-    channels = Channels(Path(train), Path(validation) if validation else None, Path(test) if test else None)
+    augment = settings.pop("augment") if callable(settings.get("augment")) else None
+    channels = Channels(as_channel(train, "train"), _optional(validation, "validation"), _optional(test, "test"))
     try:
         with signals.handled():
             parsed, folders = parse_settings(settings), Output.under(Path(output))
-            return job.run(parsed, channels, folders, model=model, callbacks=callbacks, fetch=fetch_model)
+            return job.run(
+                parsed, channels, folders, model=model, callbacks=callbacks, augment=augment, fetch=fetch_model
+            )
     except signals.Stopped as stop:
         if stop.signal == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(stop.exit_code) from None
 
 
-def dataset(path: PathLike, batch_size: int | str = 64, **settings: Any) -> tf.data.Dataset:
+def dataset(path: Data, batch_size: int | str = 64, **settings: Any) -> tf.data.Dataset:
     """Stream archives as `(inputs, labels)` batches that `model.fit` accepts, shuffled anew on each pass.
 
     Classes become indices into their sorted values. `weight_key` or `class_weight` adds a third
@@ -61,4 +68,10 @@ def dataset(path: PathLike, batch_size: int | str = 64, **settings: Any) -> tf.d
     from tapetrain.data.keras_dataset import keras_dataset
     from tapetrain.settings import parse_settings
 
-    return keras_dataset(Channels(Path(path)), parse_settings({**settings, "batch_size": batch_size}))
+    augment = settings.pop("augment") if callable(settings.get("augment")) else None
+    parsed = parse_settings({**settings, "batch_size": batch_size})
+    return keras_dataset(Channels(as_channel(path, "path")), parsed, augment)
+
+
+def _optional(data: Data | None, argument: str) -> Channel | None:
+    return None if data is None or (isinstance(data, str) and not data) else as_channel(data, argument)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import tapetrain
+from tapetrain.base.channels import Channel, as_channel
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels, Output
 from tapetrain.cloud.commands import COMMANDS as CLOUD_COMMANDS
@@ -26,12 +27,12 @@ def cli() -> None:
 
 
 @cli.command(cls=SettingsCommand)
-@click.option("--train", type=Path, help="An archive or a folder of them.")
-@click.option("--validation", type=Path, help="Data that is scored after each epoch.")
-@click.option("--test", type=Path, help="Data that is scored once, with the exported weights.")
+@click.option("--train", type=as_channel, metavar="PATH", help="An archive or a folder of them, local or in S3.")
+@click.option("--validation", type=as_channel, metavar="PATH", help="Data that is scored after each epoch.")
+@click.option("--test", type=as_channel, metavar="PATH", help="Data that is scored once, with the exported weights.")
 @click.option("--output", type=Path, metavar="DIR", help="Where the model, the results and the checkpoints go.")
 def train(
-    train: Path | None, validation: Path | None, test: Path | None, output: Path | None, given: dict[str, Any]
+    train: Channel | None, validation: Channel | None, test: Channel | None, output: Path | None, given: dict[str, Any]
 ) -> None:
     """Train a model and export it. With no --train, run the container's job under /opt/ml."""
     from tapetrain import job
@@ -66,9 +67,9 @@ def demo(size: str, output: Path, data_only: bool, given: dict[str, Any]) -> Non
 
 
 @cli.command(cls=SettingsCommand)
-@click.argument("path", type=Path)
+@click.argument("path", type=as_channel)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def inspect(path: Path, as_json: bool, given: dict[str, Any]) -> int:
+def inspect(path: Channel, as_json: bool, given: dict[str, Any]) -> int:
     """Show what the archives hold, and how a job with these settings would read them."""
     from tapetrain.data import inspection
 

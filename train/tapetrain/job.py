@@ -6,15 +6,13 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tapetrain.base import console, model_places, signals, streams
 from tapetrain.base.errors import JobError, first_line, holding_the_model
 from tapetrain.base.folders import Channels, Output, OutputBusy
-from tapetrain.data.checking import Statistics
-from tapetrain.data.prepared import Data, Splits, find_splits, load_data, shuffle_for
+from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data, shuffle_for
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import Settings
@@ -33,6 +31,7 @@ def run(
     *,
     model: Any = None,
     callbacks: Any = None,
+    augment: Any = None,
     hosts: Hosts | None = None,
     fetch: fine_tuning.Fetch | None = None,
 ) -> dict[str, Any]:
@@ -45,7 +44,7 @@ def run(
         Cluster(hosts or Hosts.from_tf_config() or Hosts()).joined(output.write_failure) as cluster,
         output.claimed() if cluster.is_first else nullcontext(),
     ):
-        trainer = prepare(settings, channels, output, cluster, model, callbacks, fetch)  # Load, build and restore.
+        trainer = prepare(settings, channels, output, cluster, model, callbacks, augment, fetch)
         from tapetrain.results import Results, summarise
 
         at_the_end.callback(trainer.folder.wait_for_upload)  # Also after a failure.
@@ -79,12 +78,19 @@ def prepare(
     cluster: Cluster,
     model: Any = None,
     callbacks: Any = None,
+    augment: Any = None,
     fetch: fine_tuning.Fetch | None = None,
 ) -> Trainer:
     """Load the data, build the model, and restore the newest checkpoint."""
     folder = CheckpointFolder(output.checkpoints, output.sync)
-    splits = find_splits(channels, settings, model is not None)
-    identity.check_same_on_hosts(_identity(splits, settings, channels), settings, cluster)
+    built_in, augmented = (
+        model is None and settings.model in model_places.BUILT_IN_MODELS,
+        bool(augment or settings.augment),
+    )
+    check = check_for(channels, settings, built_in and settings.normalize != "false", cluster)
+    identity.check_same_settings(settings, shuffle_for(channels, settings), check.quick, cluster)
+    splits = find_splits(channels, settings, model is not None, cluster)
+    identity.check_same_data(splits, cluster)
     snapshot = cluster.from_first(folder.newest() if cluster.is_first and settings.resume != "never" else None)
     saved, keras_file = Checkpoint.of(snapshot) if snapshot else None, None
     with tempfile.TemporaryDirectory(prefix="tapetrain-") as scratch:
@@ -93,10 +99,11 @@ def prepare(
             keras_file, saved = fine_tuning.starting_point(keras_file, output, saved)
         by_recipe = model is None and recipe.applies(settings)
         choices = recipe.kept(saved.run.recipe, settings) if saved and by_recipe else {}
+        shuffle = choose_shuffle(splits, channels, settings, cluster, saved.run.data.shuffle if saved else None)
         if saved:
-            ours = _identity(splits, recipe.with_choices(settings, choices), channels)
+            ours = identity.DataIdentity.of(recipe.with_choices(settings, choices), shuffle, splits, augmented)
             identity.check_same_run(saved.run.data.compared_with(ours), folder.path, settings.resume == "continue")
-        data = _load(splits, settings, channels, cluster, saved)
+        data = load_data(splits, channels, shuffle, check, saved.run.statistics if saved else None)
         if by_recipe and not saved:
             choices = recipe.choose(data, settings, has_callbacks=bool(callbacks or settings.callbacks))
         with holding_the_model(), console.progress("Building the model"):
@@ -104,24 +111,12 @@ def prepare(
             from tapetrain.training.model_setup import UsersCode
             from tapetrain.training.setup import build_trainer, resume
 
-            code = UsersCode(model, callbacks, channels.code, keras_file)
+            code = UsersCode(model, callbacks, augment, channels.code, keras_file)
             settings = recipe.with_choices(settings, choices)
             trainer = build_trainer(code, data, settings, cluster, folder, saved, choices)
             if saved:
                 resume(trainer, saved)
     return trainer
-
-
-def _identity(splits: Splits, settings: Settings, channels: Channels) -> identity.DataIdentity:
-    fingerprints = {split: examples.fingerprint for split, examples in splits.items()}
-    return identity.DataIdentity.of(settings, shuffle_for(channels, settings), fingerprints)
-
-
-def _load(splits: Splits, settings: Settings, channels: Channels, cluster: Cluster, saved: Checkpoint | None) -> Data:
-    data = load_data(splits, channels, settings, saved.run.statistics if saved else None)
-    # Every host checks its own copy, but all build the model from the first one's statistics.
-    first = cluster.gather({split: found.model_dump() for split, found in data.statistics.items()})[0]
-    return replace(data, statistics={split: Statistics(**found) for split, found in first.items()})
 
 
 @contextmanager

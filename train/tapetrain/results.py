@@ -13,6 +13,7 @@ import tapetrain
 from tapetrain.base import console, earlier_runs
 from tapetrain.base.folders import Output
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.windows import Windows
 from tapetrain.metrics.scorer import Values
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.report.log import Log
@@ -33,7 +34,7 @@ class Results:
         data, heads = trainer.data, trainer.scorer.heads
         keys = {name: column.key for name, column in (data.train.inputs | data.train.labels).items()}
         with console.progress("Checking the export"):
-            self._exporter = Exporter(trainer.served, keys, output.model)
+            self._exporter = Exporter(trainer.served, keys, output.model, Windows.of(trainer.settings))
             self._exporter.check()
         shuffle = None if data.train.in_memory else data.order.shuffle
         self._log = Log(heads, trainer.best.monitor, trainer.settings.epochs, trainer.steps.learning_rate, shuffle)

@@ -28,6 +28,7 @@ BUILT_IN_SETTINGS: dict[str, tuple[str, ...]] = {
     "lstm": ("model_units", "model_dense_units", "model_dropout", "model_batch_norm"),
     "cnn": ("model_filters", "model_dense_units", "model_dropout", "model_layout"),
 }
+LABEL_SETTINGS = ("positive_label", "ignore_label")  # Their value may be the very text None.
 _ALIASES = {"lr": "learning_rate"}
 
 
@@ -187,7 +188,7 @@ class Settings(BaseModel):
     )
     decay: Amount = _setting(0.0, "0, or a number from 0", "The rate is divided by 1 + decay x step.")
     shuffle: Annotated[Literal["rows", "blocks", "false"], BeforeValidator(_shuffle)] | None = _setting(
-        None, "rows (or true), blocks, false", "The order of examples. blocks is the default under FastFile."
+        None, "rows (or true), blocks, false", "The order of examples. blocks is the default in S3 and FastFile."
     )
     seed: Whole = _setting(0, "0, or a whole number below 2^32", "Fixes the weights, the order and dropout.")
     normalize: Switch = _setting(
@@ -220,7 +221,7 @@ class Settings(BaseModel):
     )
     xla: Switch = _setting("auto", "auto, true, false", "Whether XLA compiles the step. auto decides by rule.")
     check: Word[Literal["full", "quick"]] | None = _setting(
-        None, "full, quick", "quick reads headers, labels and a sample of rows. It is the default under FastFile."
+        None, "full, quick", "quick reads headers, labels and a sample of rows. It is the default in S3 and FastFile."
     )
     resume: Word[Literal["auto", "never", "continue"]] = _setting(
         "auto",
@@ -236,6 +237,8 @@ class Settings(BaseModel):
         None, "the system's temporary folder, or a path", "Where deflated and Fortran-order arrays are rewritten."
     )
     params: dict[str, Any] = Field(default_factory=dict)  # The model_* settings, without their prefix.
+    # Text such as None means "not set", unless the data turns out to have that very label.
+    labels_if_present: dict[str, str] = Field(default_factory=dict, exclude=True)
 
     def value_of(self, name: str) -> Any:
         """Of any setting, model_* ones included."""
@@ -254,7 +257,7 @@ class Settings(BaseModel):
         return {head: value.get(head) for head in heads}
 
 
-TABLE = {name: field for name, field in Settings.model_fields.items() if name != "params"}
+TABLE = {name: field for name, field in Settings.model_fields.items() if field.title}
 
 
 def canonical_name(name: str) -> str:
@@ -266,6 +269,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     """Check names and values, whether they come as text or as real types."""
     values: dict[str, Any] = {}
     params: dict[str, Any] = {}
+    labels_if_present: dict[str, str] = {}
     for spelt, raw in given.items():
         name, value = canonical_name(spelt), spelling.unquoted(raw)
         if name not in TABLE and not name.startswith(MODEL_PREFIX):
@@ -276,8 +280,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             values[name] = value
         elif value is not None:
             params[name.removeprefix(MODEL_PREFIX)] = spelling.literal(value)
+        elif name in LABEL_SETTINGS and isinstance(raw, str) and raw.strip():
+            labels_if_present[name] = raw.strip().strip("'\"")
     try:
-        settings = Settings(**values, params=params)
+        settings = Settings(**values, params=params, labels_if_present=labels_if_present)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         raise InputError(

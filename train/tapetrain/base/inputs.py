@@ -22,10 +22,11 @@ class Input:
 
 
 class InputStatistics(BaseModel):
-    """Per entry of the last axis, or one entry for all where that axis varies in size."""
+    """Per entry of the last axis, or one entry for all where that axis varies in size or is very long."""
 
     mean: list[float]
     variance: list[float]
+    count: int = 0  # Of the values behind each entry.
 
     def per_entry(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.mean), np.array(self.variance)

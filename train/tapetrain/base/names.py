@@ -3,6 +3,8 @@
 import keyword
 import re
 
+from tapetrain.base import slices
+
 INPUT_NAMES = ("x", "inputs", "input", "images", "image", "features", "data", "samples")
 LABEL_NAMES = ("y", "targets", "target", "labels", "label", "responses")
 WEIGHT_NAMES = ("sample_weight", "sample_weights", "example_weight", "example_weights", "weights")
@@ -10,7 +12,7 @@ SPLITS = ("train", "validation", "test")
 
 _SPLIT_OF = {
     **dict.fromkeys(("training", "train"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "holdout"), "validation"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "eval", "holdout"), "validation"),
     **dict.fromkeys(("testing", "test"), "test"),
 }
 _SPLIT = f"(?P<split>{'|'.join(_SPLIT_OF)})"
@@ -23,9 +25,10 @@ _KEY_FORMS = [
 
 def split_of_key(key: str) -> tuple[str | None, str]:
     """Part `x_train` or `trainX` into its split and the rest."""
+    array, columns = slices.split_key(key)
     for form in _KEY_FORMS:
-        if match := form.fullmatch(key):
-            return _SPLIT_OF[match["split"].lower()], match["bare"]
+        if match := form.fullmatch(array):
+            return _SPLIT_OF[match["split"].lower()], match["bare"] + columns
     return None, key
 
 
@@ -47,5 +50,5 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 def serving_name(key: str) -> str:
     """Make an ASCII identifier of a key, since TensorFlow refuses or silently renames anything else."""
-    name = re.sub(r"[^A-Za-z0-9_]", "_", key)
+    name = re.sub(r"[^A-Za-z0-9_]", "_", slices.in_words(key))
     return name if name[:1].isalpha() and not keyword.iskeyword(name) and name != "self" else f"key_{name}"

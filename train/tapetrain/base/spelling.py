@@ -2,12 +2,14 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from tapetrain.base.errors import InputError
 
 MAX_FILE_BYTES = 1_000_000
+_NAME = re.compile(r"(?:\[(?:[^][]|\[[^][]*\])*\]|[^,])+")  # A comma in brackets, as in data[:, [0, 2]], parts nothing.
 
 
 def unquoted(value: Any) -> Any:
@@ -48,7 +50,7 @@ def names(value: Any) -> Any:
         return value
     if value.startswith(("[", "(")):
         return literal(value)
-    return [name.strip() for name in value.split(",") if name.strip()]
+    return [name.strip() for name in _NAME.findall(value) if name.strip()]
 
 
 def read_file(path: Path) -> dict[str, Any]:

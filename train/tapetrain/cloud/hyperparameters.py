@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tapetrain.base import spelling
-from tapetrain.settings import canonical_name
+from tapetrain.settings import LABEL_SETTINGS, canonical_name
 
 
 def of(given: dict[str, Any]) -> dict[str, str]:
@@ -12,7 +12,7 @@ def of(given: dict[str, Any]) -> dict[str, str]:
     return {
         canonical_name(name): json.dumps(value) if isinstance(value, dict | list) else str(value)
         for name, value in given.items()
-        if spelling.unquoted(value) is not None
+        if spelling.unquoted(value) is not None or (isinstance(value, str) and canonical_name(name) in LABEL_SETTINGS)
     }
 
 

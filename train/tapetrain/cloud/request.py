@@ -23,8 +23,7 @@ from tapetrain.cloud import (
 from tapetrain.cloud.options import Options, key_values, tag_list, vpc_config
 from tapetrain.cloud.s3 import S3, is_uri
 from tapetrain.cloud.sources import Code, Source, code_file, code_of, code_source, data_source
-from tapetrain.data.prepared import columns_of, find_splits
-from tapetrain.formats import staging
+from tapetrain.data.prepared import find_splits, plan_staging, shuffle_for
 from tapetrain.settings import Settings, parse_settings
 
 
@@ -111,9 +110,12 @@ def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list
         # One head's name is in no metric's name, and only the data could tell it.
         return (named[:1] or heads) if len(heads) == 1 else heads, list(SPLITS), 0
     local = {name: Path(place) for name, place in options.data.items() if not is_uri(place)}
-    channels = Channels(local["train"], local.get("validation"), local.get("test"))
+    channels = Channels(
+        local["train"], local.get("validation"), local.get("test"), slow=options.input_mode == "FastFile"
+    )
     splits = find_splits(channels, settings)
-    return list(splits["train"].labels), [*splits, *options.data], staging.scratch_bytes(columns_of(splits))
+    scratch = plan_staging(splits, shuffle_for(channels, settings)).scratch_bytes
+    return list(splits["train"].labels), [*splits, *options.data], scratch
 
 
 def _channels(sources: dict[str, Source], settings: Settings, options: Options) -> list[dict[str, Any]]:

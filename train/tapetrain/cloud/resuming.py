@@ -35,10 +35,9 @@ def _differences(content: bytes, settings: Settings) -> str:
             snapshot = checkpoint_version_1.upgraded(snapshot)
         saved = identity.DataIdentity(**snapshot.record["run"]["data"])
         chosen = snapshot.record["run"].get("recipe", {}) if recipe.applies(settings) else {}
-        shuffle = settings.shuffle or saved.settings["shuffle"]
+        shuffle = settings.shuffle or saved.shuffle
     except (ValueError, KeyError, TypeError):
         return ""  # The job passes over a torn checkpoint.
     # Only the job reads the data, and knows the default order for its storage.
-    ours = identity.DataIdentity.of(recipe.with_choices(settings, chosen), shuffle, {"train": saved.train})
-    comparisons = saved.compared_with(ours.model_copy(update={"validation": saved.validation}))
+    comparisons = saved.compared_with(saved.with_settings(recipe.with_choices(settings, chosen), shuffle))
     return identity.differences(comparisons, continuing=settings.resume == "continue")

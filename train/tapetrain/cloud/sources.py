@@ -133,7 +133,7 @@ def _archive_files(channel: Path) -> dict[str, Path]:
     if channel.is_file():  # It arrives in a folder, where only its suffix marks it as data.
         suffix = "" if channel.suffix.lower() in DATA_SUFFIXES else ".npz"
         return {channel.name.lstrip(".") + suffix: channel}
-    paths = {array.members[0].file.path for archive in archives for array in archive.arrays.values()}
+    paths = {Path(array.members[0].file.path) for archive in archives for array in archive.arrays.values()}
     return {path.relative_to(channel).as_posix(): path for path in paths}
 
 

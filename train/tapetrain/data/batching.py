@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from tapetrain.base.console import counted
 from tapetrain.base.errors import InputError
 from tapetrain.settings import Settings
@@ -65,6 +67,13 @@ class Batching:
         host, device = divmod(replica, devices)
         own = part(by_host[host], device, devices)
         return sum(map(len, by_host[:host])) + own.start - by_host[host].start, own
+
+    def is_for(self, replicas: range, positions: np.ndarray) -> np.ndarray:
+        """Which positions go to these replicas, with replicated data."""
+        within = positions % self.batch_size
+        size, larger = np.divmod(np.minimum(self.examples - (positions - within), self.batch_size), self.replicas)
+        low, high = (index * size + np.minimum(index, larger) for index in (replicas.start, replicas.stop))
+        return (low <= within) & (within < high)
 
     def _shares(self, count: int) -> list[int]:
         """How many of an epoch's first examples are each host's: in proportion, so that all run out together."""

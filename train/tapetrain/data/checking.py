@@ -2,117 +2,114 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from tapetrain.base import console, spelling
 from tapetrain.base.errors import InputError
-from tapetrain.base.heads import Label, as_label
-from tapetrain.base.inputs import InputStatistics
+from tapetrain.base.heads import as_label
+from tapetrain.base.peers import ALONE, Peers
 from tapetrain.data.examples import Examples
 from tapetrain.data.moments import Moments
-from tapetrain.data.order import Holdout
-from tapetrain.formats.columns import Column
+from tapetrain.data.statistics import MAX_CLASSES, LabelStatistics, Statistics, merged
+from tapetrain.formats.columns import Column, Share
 from tapetrain.settings import Settings
 
-MAX_CLASSES = 100_000
 _MOST_TARGET_COLUMNS = 1024
+_MOST_FEATURES = 2**18  # That have statistics of their own. Every checkpoint holds them.
 _SAMPLE_PLACES, _SAMPLE_ROWS, _SAMPLE_BYTES = 64, 64, 2**20
+Chunks = Iterator[tuple[int, np.ndarray]]  # Each with its first row.
 
 
-class LabelStatistics(BaseModel):
-    counts: list[tuple[Label, int]] | None  # None past MAX_CLASSES different values.
-    whole: bool
-    integers: bool
-    # The rest describe the last axis, as in one-hot and multi-hot labels.
-    sums_to_one: bool
-    column_sums: list[float]
-    vectors: int
-    moments: InputStatistics | None = None  # Of numbers, for standardising a regression's targets.
+@dataclass(frozen=True)
+class Check:
+    settings: Settings
+    quick: bool = False
+    measure_inputs: bool = False  # Only a built-in model uses their mean and variance.
+    peers: Peers = ALONE
+
+    def run(self, splits: dict[str, Examples], known: dict[str, Statistics]) -> dict[str, Statistics]:
+        """Check every split that `known` does not already cover. Each host checks a share."""
+        statistics = {
+            split: known[split]
+            for split, examples in splits.items()
+            if split in known and known[split].fingerprint == examples.fingerprint
+        }
+        unchecked = {split: examples for split, examples in splits.items() if split not in statistics}
+        with console.progress("Checking", 0 if self.quick else sum(map(self._bytes, unchecked.values()))) as progress:
+            for split, examples in unchecked.items():
+                statistics[split] = _Pass(self, examples, progress).run(self.measure_inputs and split == "train")
+        return {split: statistics[split] for split in splits}
+
+    def _bytes(self, examples: Examples) -> int:
+        columns = examples.labels.values() if _lie_among_training_rows(examples) else examples.columns
+        return sum(column.nbytes for column in columns) // (1 if examples.shards else self.peers.count)
 
 
-class Statistics(BaseModel):
-    """Kept in checkpoints, so that a resume need not read the data again."""
-
-    fingerprint: str
-    inputs: dict[str, InputStatistics] = {}
-    ranges: dict[str, tuple[int, int]] = {}  # The least and the greatest value of inputs that may be tokens.
-    labels: dict[str, LabelStatistics] = {}
-
-
-def check_splits(
-    splits: dict[str, Examples], quick: bool, settings: Settings, known: dict[str, Statistics]
-) -> dict[str, Statistics]:
-    """Check every split that `known` does not already cover."""
-    statistics = {
-        split: known[split]
-        for split, examples in splits.items()
-        if split in known and known[split].fingerprint == examples.fingerprint
-    }
-    unchecked = {split: examples for split, examples in splits.items() if split not in statistics}
-    total = sum(column.nbytes for examples in unchecked.values() for column in _columns_to_read(examples))
-    with console.progress("Checking", 0 if quick else total) as progress:
-        for split, examples in unchecked.items():
-            statistics[split] = _Pass(examples, quick, settings, progress).run(measure_inputs=split == "train")
-    return {split: statistics[split] for split in splits}
-
-
-def _columns_to_read(examples: Examples) -> list[Column]:
-    # The inputs of held-out rows are read along with the training rows around them.
-    return list(examples.labels.values()) if examples.held_out else examples.columns
+def _lie_among_training_rows(examples: Examples) -> bool:
+    """Then their inputs are read along with the rows around them."""
+    return examples.held_out and examples.holdout is not None
 
 
 class _Pass:
-    def __init__(self, examples: Examples, quick: bool, settings: Settings, progress: console.Progress) -> None:
-        self.examples, self.quick, self.scratch_dir, self.progress = examples, quick, settings.scratch_dir, progress
-        self.ignored = settings.per_head("ignore_label", examples.labels)
+    def __init__(self, check: Check, examples: Examples, progress: console.Progress) -> None:
+        self.examples, self.progress = examples, progress
+        self.quick, self.peers, self.scratch_dir = check.quick, check.peers, check.settings.scratch_dir
+        self.ignored = check.settings.per_head("ignore_label", examples.labels)
+        # A host with its own files checks all of them.
+        self.index, self.count = (0, 1) if examples.shards else (self.peers.index, self.peers.count)
 
     def run(self, measure_inputs: bool) -> Statistics:
-        examples, statistics = self.examples, Statistics(fingerprint=self.examples.fingerprint)
+        examples, found = self.examples, Statistics(fingerprint=self.examples.fingerprint)
         for name, column in examples.labels.items():
-            chunks = self._ours(self._read(column), examples.holdout)
-            statistics.labels[name] = _label_statistics(column, chunks, spelling.literal(self.ignored[name]))
-        if examples.held_out:
-            return statistics
-        if examples.weights:
-            self._check_weights(examples.weights)
-        for name, column in examples.inputs.items():
-            moments = Moments((column.shape or (1,))[-1] or 1)
-            for start, chunk in self._sample(column) if self.quick else self._read(column):
-                if measure_inputs:
-                    moments.add(*self._ours(iter([(start, chunk)]), examples.holdout))
-                # Held-out rows count here too, since they are not read again.
-                if chunk.size and (column.dtype.kind in "iu" or len(column.shape) <= 1):
-                    ends = (int(chunk.min()), int(chunk.max()), *statistics.ranges.get(name, ()))
-                    statistics.ranges[name] = min(ends), max(ends)
-            if measure_inputs:
-                statistics.inputs[name] = _described(moments)
-        return statistics
+            chunks = (self._ours(*it) for it in self._read(column))
+            found.labels[name] = _label_statistics(column, chunks, spelling.literal(self.ignored[name]))
+        if not _lie_among_training_rows(examples):
+            if examples.weights:
+                self._check_weights(examples.weights)
+            for name, column in examples.inputs.items():
+                self._check_input(name, column, found, measure_inputs)
+        if self.peers.count == 1:
+            return found
+        return merged([Statistics(**it) for it in self.peers.gather(found.model_dump())])
 
-    def _read(self, column: Column) -> Iterator[tuple[int, np.ndarray]]:
-        start = 0
-        for chunk in column.scan(self.scratch_dir):
+    def _check_input(self, name: str, column: Column, found: Statistics, measure: bool) -> None:
+        features = (column.shape or (1,))[-1] or 1
+        moments = Moments(features if features <= _MOST_FEATURES else 1) if measure else None
+        for start, chunk in self._sample(column) if self.quick else self._read(column):
+            if moments:
+                moments.add(self._ours(start, chunk))
+            # Held-out rows count here too, since they are not read again.
+            if chunk.size and (column.dtype.kind in "iu" or len(column.shape) <= 1):
+                ends = (int(chunk.min()), int(chunk.max()), *found.ranges.get(name, ()))
+                found.ranges[name] = min(ends), max(ends)
+        if moments:
+            found.inputs[name] = moments.result()
+
+    def _read(self, column: Column) -> Chunks:
+        share = Share(self.index, self.count)
+        for start, chunk in column.scan_share(self.scratch_dir, share):
             check_finite(column, start, chunk)
             yield start, chunk
-            start += len(chunk)
             self.progress.advance(chunk.nbytes)
+        column.stored.verify([it for of_host in self.peers.gather(share.checksums) for it in of_host])
 
-    def _sample(self, column: Column) -> Iterator[tuple[int, np.ndarray]]:
+    def _sample(self, column: Column) -> Chunks:
         """A few consecutive rows at evenly spaced places: slow storage charges by the seek."""
-        rows = 1 if column.ragged else min(max(_SAMPLE_BYTES // self.examples.example_bytes, 1), _SAMPLE_ROWS)
-        for start in range(0, len(column), max(len(column) // _SAMPLE_PLACES, rows)):
-            chunk = column.take(np.arange(start, min(start + rows, len(column))))
-            check_finite(column, start, chunk)
-            yield start, chunk
+        count = 1 if column.ragged else min(max(_SAMPLE_BYTES // self.examples.example_bytes, 1), _SAMPLE_ROWS)
+        for start in range(0, len(column), max(len(column) // _SAMPLE_PLACES, count))[self.index :: self.count]:
+            rows = np.arange(start, min(start + count, len(column)))
+            rows = rows[column.is_here(rows)]
+            for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if len(rows) else ():
+                check_finite(column, int(run[0]), chunk := column.take(run))
+                yield int(run[0]), chunk
 
-    def _ours(self, chunks: Iterator[tuple[int, np.ndarray]], holdout: Holdout | None) -> Iterator[np.ndarray]:
-        for start, chunk in chunks:
-            if holdout is None:
-                yield chunk
-            else:
-                yield chunk[holdout.is_held(np.arange(start, start + len(chunk))) == self.examples.held_out]
+    def _ours(self, start: int, chunk: np.ndarray) -> np.ndarray:
+        if (holdout := self.examples.holdout) is None:
+            return chunk
+        return chunk[holdout.is_held(np.arange(start, start + len(chunk))) == self.examples.held_out]
 
     def _check_weights(self, column: Column) -> None:
         any_above_zero = False
@@ -121,8 +118,14 @@ class _Pass:
                 row = start + int(np.argwhere(chunk < 0)[0, 0])
                 raise InputError(f"{column.locate(row)} is a negative weight. Weights must be 0 or more.")
             any_above_zero |= bool(chunk.any())
-        if not any_above_zero:
+        if not any(self.peers.gather(any_above_zero)):
             raise InputError(f"Every weight of {column.origin} is 0. Set weight_key=[] for no weights.")
+
+
+def checked_scan(column: Column, scratch_dir: str | None) -> Iterator[np.ndarray]:
+    for start, chunk in column.scan_share(scratch_dir, Share()):
+        check_finite(column, start, chunk)
+        yield chunk
 
 
 def check_finite(column: Column, start: int, chunk: np.ndarray) -> None:
@@ -135,12 +138,8 @@ def check_finite(column: Column, start: int, chunk: np.ndarray) -> None:
     place = np.unravel_index(np.argmin(finite), finite.shape)
     value = chunk[place]
     found = "NaN" if np.isnan(value) else "an infinite value" if np.isinf(value) else f"{value}, too large for float32"
-    raise InputError(f"{column.locate(start + int(place[0]))} holds {found}. Replace such values, or drop their rows.")
-
-
-def _described(moments: Moments) -> InputStatistics:
-    mean, variance = moments.result()
-    return InputStatistics(mean=mean.tolist(), variance=variance.tolist())
+    where = column.locate(start + int(place[0]), *map(int, place[1:2]))
+    raise InputError(f"{where} holds {found}. Replace such values, or drop their rows.")
 
 
 def _label_statistics(column: Column, chunks: Iterator[np.ndarray], ignored: Any) -> LabelStatistics:
@@ -163,12 +162,15 @@ def _label_statistics(column: Column, chunks: Iterator[np.ndarray], ignored: Any
             sums_to_one = sums_to_one and matrix.min() >= 0 and bool(np.allclose(matrix.sum(axis=1), 1, atol=1e-3))
             column_sums += matrix.sum(axis=0)
             vectors += len(matrix)
+    may_be_classes = (
+        len(column_sums) <= _MOST_FEATURES or sums_to_one or (counts is not None and counts.keys() <= {0, 1})
+    )
     return LabelStatistics(
         counts=None if counts is None else sorted((as_label(value), count) for value, count in counts.items()),
         whole=whole,
         integers=column.dtype.kind in "iu",
         sums_to_one=sums_to_one,
-        column_sums=column_sums.tolist(),
+        column_sums=column_sums.tolist() if may_be_classes else [],
         vectors=vectors,
-        moments=_described(moments) if numeric else None,
+        moments=moments.result() if numeric else None,
     )

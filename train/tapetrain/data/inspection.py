@@ -1,30 +1,32 @@
 """`tapetrain inspect`: take a job's own path through the data, and report instead of training."""
 
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels
 from tapetrain.base.heads import Head
 from tapetrain.data.archives import Archive, Array, find_archives
-from tapetrain.data.checking import check_splits
-from tapetrain.data.prepared import columns_of, find_splits, load_data
+from tapetrain.data.augmentation import augmentation_of
+from tapetrain.data.opening import describe_inputs
+from tapetrain.data.prepared import check_for, choose_shuffle, load_data, plan_staging, splits_in
+from tapetrain.data.readers import BatchFormat
 from tapetrain.data.tasks import infer_heads
-from tapetrain.formats import staging
 from tapetrain.settings import Settings
 
 _MOST_SHOWN = 20
 
 
-def inspect(path: Path, settings: Settings) -> dict[str, Any]:
+def inspect(path: Channel, settings: Settings) -> dict[str, Any]:
     """What could not be found out, because a fault came first, stays empty."""
     result: dict[str, Any] = {"archives": [], "splits": {}, "heads": {}, "scratch_bytes": None, "faults": []}
     try:
-        result["archives"] = [_archive(archive) for archive in find_archives(path)]
-        splits = find_splits(Channels(path), settings)
-        result["scratch_bytes"] = staging.scratch_bytes(columns_of(splits))
+        channels, archives = Channels(path), find_archives(path)
+        result["archives"] = list(map(_archive, archives))
+        splits = splits_in({path: archives}, channels, settings)
+        result["scratch_bytes"] = plan_staging(splits, choose_shuffle(splits, channels, settings)).scratch_bytes
         for split, examples in splits.items():
             result["splits"][split] = {
                 "examples": len(examples),
@@ -34,11 +36,16 @@ def inspect(path: Path, settings: Settings) -> dict[str, Any]:
                 "weight_key": examples.weights.key if examples.weights else None,
                 "fingerprint": examples.fingerprint,
             }
-        if settings.check == "quick":
-            statistics = load_data(splits, Channels(path), settings).statistics
-        else:  # A full pass reads in order, and so needs no scratch copy.
-            statistics = check_splits(splits, False, settings, {})
+        check, augmentation = (
+            check_for(channels, settings),
+            augmentation_of(settings.augment, None, None, settings.seed),
+        )
+        # A full pass reads in order, and so needs no staging.
+        staged = check.quick or augmentation
+        statistics = load_data(splits, channels, "blocks", check).statistics if staged else check.run(splits, {})
         heads, warnings = infer_heads(splits, statistics, settings)
+        if augmentation:
+            augmentation.try_out(BatchFormat(describe_inputs(splits), heads), splits["train"])
         result["heads"] = {name: _head(head) for name, head in heads.items()}
         for name, weights in settings.per_head("class_weight", heads).items():
             heads[name].class_weights(None if weights == "balanced" else weights)

@@ -11,18 +11,20 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels
 from tapetrain.base.runtime import tf
+from tapetrain.data.augmentation import Augment, augmentation_of
 from tapetrain.data.batching import Batching, plan_batching
 from tapetrain.data.loader import Loader
 from tapetrain.data.packs import PACK_BYTES
-from tapetrain.data.prepared import find_splits, load_data
+from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
 from tapetrain.data.readers import BatchFormat
 from tapetrain.data.stream import batch_spec, read_ahead
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import Settings
 
 
-def keras_dataset(channels: Channels, settings: Settings) -> tf.data.Dataset:
-    data = load_data({"train": find_splits(channels, settings)["train"]}, channels, settings)
+def keras_dataset(channels: Channels, settings: Settings, augment: Augment | None) -> tf.data.Dataset:
+    splits = {"train": find_splits(channels, settings)["train"]}
+    data = load_data(splits, channels, choose_shuffle(splits, channels, settings), check_for(channels, settings))
     heads, warnings = infer_heads(data.splits, data.statistics, settings)
     for warning in warnings:
         console.warn(warning)
@@ -35,7 +37,10 @@ def keras_dataset(channels: Channels, settings: Settings) -> tf.data.Dataset:
     # Several batches are read at once, unless each has a padding of its own.
     per_read = batch_size * (1 if data.train.ragged else max(PACK_BYTES // (batch_size * data.train.example_bytes), 1))
     reads = Batching(examples, per_read, per_read)
-    loader = Loader(data.train, BatchFormat(data.inputs, heads, padding=0.0).of(data.train), data.order, reads)
+    format = BatchFormat(data.inputs, heads, padding=0.0).of(data.train)
+    if augmentation := augmentation_of(settings.augment, augment, None, settings.seed):
+        augmentation.try_out(format, data.train)
+    loader = Loader(data.train, format, data.order, reads, augmentation)
 
     def generate() -> Iterator[tuple[Any, ...]]:
         epoch = next(epochs)

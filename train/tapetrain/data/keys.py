@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES, WEIGHT_NAMES, serving_name, split_of_key
+from tapetrain.base.slices import split_key
 from tapetrain.data.archives import Archive
 from tapetrain.formats.members import Array
 from tapetrain.settings import Settings
@@ -37,13 +38,11 @@ def choose_keys(archive: Archive, settings: Settings) -> Keys:
     positional = members == {"arr_0", "arr_1"}
     inputs, labels = settings.input_keys, settings.label_keys
     if inputs is None:
-        taken = {key.lower() for key in labels or ()}
-        usual = [name for name in INPUT_NAMES if name not in taken]
-        inputs = ("arr_0",) if positional else _usual(archive, usual, "input_keys", otherwise="arr")
+        inputs = ("arr_0",) if positional else (_input_beside(archive, labels or (), settings),)
     if labels is None:
         taken = {key.lower() for key in inputs}
         usual = [name for name in LABEL_NAMES if name not in taken]
-        labels = ("arr_1",) if positional and "arr_1" not in taken else _usual(archive, usual, "label_keys")
+        labels = ("arr_1",) if positional and "arr_1" not in taken else (_usual_labels(archive, usual, settings),)
     keys = Keys(
         tuple(find_key(archive, key) for key in inputs),
         tuple(find_key(archive, key) for key in labels),
@@ -57,6 +56,9 @@ def choose_keys(archive: Archive, settings: Settings) -> Keys:
 
 def find_key(archive: Archive, key: str) -> str:
     """Give the archive's own spelling of a key, which may differ in case or by the name of a split."""
+    array, columns = split_key(key)
+    if columns and key not in archive.arrays:
+        return find_key(archive, array) + columns
     for wanted in (key, split_of_key(key)[1]):
         if wanted in archive.arrays:
             return wanted
@@ -70,19 +72,54 @@ def find_key(archive: Archive, key: str) -> str:
 
 
 def find_array(archive: Archive, key: str) -> Array:
-    return archive.arrays[find_key(archive, key)]
+    return archive.arrays[split_key(find_key(archive, key))[0]]
 
 
-def _usual(archive: Archive, names: list[str], setting: str, otherwise: str | None = None) -> tuple[str]:
+def _input_beside(archive: Archive, labels: tuple[str, ...], settings: Settings) -> str:
+    taken = {key.lower() for key in labels}
+    found = [key for key in archive.arrays if key.lower() in INPUT_NAMES and not _names_columns(archive, key)]
+    if len(found) > 1:
+        found = [key for key in found if archive.arrays[key].members[0].dtype.kind not in "SU"] or found
+    if not found and "arr" in archive.arrays and _has_usual_labels(archive):
+        found = ["arr"]
+    if not found and labels and len(archive.arrays) == 1:
+        found = list(archive.arrays)
+    # An autoencoder or a forecast has its labels in the input.
+    key = _the_one(archive, [key for key in found if key.lower() not in taken] or found, "inputs")
+    for label in labels if not settings.horizon else ():
+        if split_key(label)[1] and find_array(archive, label) is archive.arrays[key]:
+            raise InputError(
+                f"The labels {label!r} are columns of {key!r}, so all of it cannot be the input. "
+                f"Set input_keys to the other columns, such as {key}[:, :-1] for all but the last."
+            )
+    return key
+
+
+def _names_columns(archive: Archive, key: str) -> bool:
+    """Whether an array holds text, or objects as from pandas, with one entry for each column of another array."""
+    names = archive.arrays[key].members[0]
+    others = [array.members[0].shape for array in archive.arrays.values()]
+    return names.dtype.kind in "SUO" and any(len(it) > 1 and names.shape == it[-1:] != it[:1] for it in others)
+
+
+def _usual_labels(archive: Archive, names: list[str], settings: Settings) -> str:
     found = [key for key in archive.arrays if key.lower() in names]
-    if not found and otherwise and otherwise in archive.arrays and _has_usual_labels(archive):
-        found = [otherwise]
+    tables = [key for key, array in archive.arrays.items() if len(array.members[0].shape) == 2]
+    advice = ""
+    if settings.window and tables:
+        advice = f" To forecast a series, name it or a column of it, as in {tables[0]}[:, 0], and set horizon."
+    elif len(tables) == 1:
+        advice = f" For a last column, set input_keys='{tables[0]}[:, :-1]' and label_keys='{tables[0]}[:, -1]'."
+    return _the_one(archive, found, "labels", advice)
+
+
+def _the_one(archive: Archive, found: list[str], role: str, advice: str = "") -> str:
     if len(found) == 1:
-        return (found[0],)
-    role = setting.removesuffix("_keys") + "s"
+        return found[0]
     problem = f"{some(found)} could each be the {role}" if found else f"no key has a usual name for {role}"
     error = NoLabels if role == "labels" and not found else MissingKey
-    raise error(f"In {archive.path}, {problem}. It holds {archive.listing()}. Set {setting}.")
+    setting = role.removesuffix("s") + "_keys"
+    raise error(f"In {archive.path}, {problem}. It holds {archive.listing()}. Set {setting}.{advice * (not found)}")
 
 
 def _has_usual_labels(archive: Archive) -> bool:

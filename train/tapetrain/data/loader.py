@@ -1,23 +1,47 @@
 """The loader: which examples make up each micro-batch of an epoch. Training, `dataset` and `predict` all use it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from tapetrain.base.inputs import Batch
+from tapetrain.data.augmentation import Augmentation
 from tapetrain.data.batching import Batching, cut
+from tapetrain.data.buffers import Buffers, needs_buffers
 from tapetrain.data.examples import Examples
-from tapetrain.data.order import Order
-from tapetrain.data.readers import BatchFormat, Reader
+from tapetrain.data.order import Order, derive
+from tapetrain.data.readers import BatchFormat
 
 _MOST_GROUPED = 8192  # Examples that are sorted by shape at once.
 
 
 class MicroBatch(NamedTuple):
-    positions: range | tuple[int, ...]  # In the epoch.
+    positions: range | tuple[int, ...]  # In the epoch; with shards, in this host's part of it.
     shapes: tuple[int, ...] = ()  # Where sizes vary: those of its arrays, end to end.
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the examples at given positions of an epoch, as the arrays that a model and its loss take."""
+
+    format: BatchFormat
+    examples: Examples
+    order: Order
+    buffers: Buffers | None = None
+    augmentation: Augmentation | None = None
+
+    def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self.examples.rows(self.order.examples(epoch, positions))
+
+    def read(self, epoch: int, positions: np.ndarray) -> Batch[np.ndarray]:
+        examples = self.buffers.holding(epoch, positions) if self.buffers else self.examples
+        rows = self.rows(epoch, positions)
+        if not self.augmentation:
+            return self.format.read(examples, rows)
+        return self.format.encode(self.augmentation.applied(self.format.take(examples, rows), examples, rows, epoch))
 
 
 @dataclass(frozen=True)
@@ -26,6 +50,7 @@ class Loader:
     format: BatchFormat
     order: Order
     batching: Batching
+    augmentation: Augmentation | None = None
 
     @cached_property
     def splits_by_shape(self) -> bool:
@@ -44,16 +69,31 @@ class Loader:
 
     def for_evaluation(self, examples: Examples) -> "Loader":
         """In batches of the training's size, as under `fit`: a loss or a metric may compare a batch's examples."""
-        batch_size = min(self.batching.batch_size, len(examples))
-        batching = Batching(len(examples), batch_size, self.batching.largest_micro_batch, self.batching.replicas)
+        batch_size, most = min(self.batching.batch_size, len(examples)), self.batching.largest_micro_batch
+        batching = Batching(len(examples), batch_size, most, self.batching.replicas, shards=examples.shard_sizes)
         return Loader(examples, self.format.of(examples), Order(len(examples)), batching)
 
-    def reader(self) -> Reader:
-        return Reader(self.format, self.examples, self.order)
+    def reader(self, replicas: range = range(1)) -> Reader:
+        """For the micro-batches of these replicas, which are on this host."""
+        examples, order = self._direct.examples, self._direct.order
+        buffers = Buffers(examples, order, self.batching, replicas) if needs_buffers(examples, order) else None
+        return replace(self._direct, buffers=buffers)
 
     def readers(self, replicas: range) -> list[Reader]:
-        """One for each of this host's replicas."""
-        return [self.reader()] * len(replicas)
+        """One for each replica. They share their buffers, unless a batch is so large that they read far apart."""
+        if self.batching.batch_size < self.order.buffer_rows // 2:
+            return [self.reader(replicas)] * len(replicas)
+        return [self.reader(range(replica, replica + 1)) for replica in replicas]
+
+    @cached_property
+    def _direct(self) -> Reader:
+        examples, order = self.examples, self.order
+        if self.batching.shards and examples.shards:
+            order = replace(
+                order, count=examples.shard_sizes[examples.shards.host], seed=derive(order.seed, examples.shards.host)
+            )
+            examples = examples.on_this_host()
+        return Reader(self.format, examples, order, augmentation=self.augmentation)
 
     def micro_batches(self, epoch: int, step: int, replica: int = 0) -> Iterator[MicroBatch]:
         _, own = self.batching.part_of(step, replica)
@@ -76,5 +116,5 @@ class Loader:
                 yield MicroBatch(tuple(group[places.start : places.stop]), shapes)
 
     def _shapes(self, epoch: int, positions: range) -> np.ndarray:
-        rows = self.examples.rows(self.order.examples(epoch, np.arange(positions.start, positions.stop)))
+        rows = self._direct.rows(epoch, np.arange(positions.start, positions.stop))
         return np.hstack([column.shapes(rows) for column in self.examples.columns])

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from tapetrain.base.inputs import InputStatistics
+
 _CHUNK_VALUES = 2**17
+_FEWEST_ROWS = 32  # Merging a chunk into the totals costs as much as summing some rows.
 _WIDE = 256
 
 
@@ -13,7 +16,7 @@ class Moments:
         self.features = features
         self._fold = max(_WIDE // features, 1)  # NumPy sums wide rows much faster than narrow ones.
         width = features * self._fold
-        self._buffer = np.empty(max(_CHUNK_VALUES // width, 1) * width, np.float32)
+        self._buffer = np.empty(max(_CHUNK_VALUES // width, _FEWEST_ROWS) * width, np.float32)
         self._filled = self._count = 0
         self._mean, self._squares = np.zeros(features), np.zeros(features)
 
@@ -26,10 +29,11 @@ class Moments:
             if self._filled == len(self._buffer):
                 self._merge(self._buffer.reshape(-1, self._fold * self.features))
 
-    def result(self) -> tuple[np.ndarray, np.ndarray]:
+    def result(self) -> InputStatistics:
         if self._filled:
             self._merge(self._buffer[: self._filled].reshape(-1, self.features).astype(np.float64))
-        return self._mean, self._squares / max(self._count, 1)
+        variance = self._squares / max(self._count, 1)
+        return InputStatistics(mean=self._mean.tolist(), variance=variance.tolist(), count=self._count)
 
     def _merge(self, rows: np.ndarray) -> None:
         # Around one of the chunk's own values, float32 sums lose nothing to a large offset.

@@ -8,6 +8,7 @@ import numpy as np
 
 BLOCK_BYTES = 2**20
 BUFFER_BLOCKS = 128
+_UNSHUFFLED_BUFFER_BLOCKS = 32  # These only have to keep slow storage busy.
 _MOST_BLOCK_ROWS = 8192  # For tiny rows, a buffer's indices would outweigh its data.
 _ROUNDS = 6
 
@@ -53,6 +54,15 @@ class Order:
     def block(self) -> int:
         return min(max(BLOCK_BYTES // self.example_bytes, 1), _MOST_BLOCK_ROWS)
 
+    @property
+    def buffer_rows(self) -> int:
+        """The most. Unless it is the only one, a buffer has at least half as many."""
+        return self.block * (BUFFER_BLOCKS if self.shuffle == "blocks" else _UNSHUFFLED_BUFFER_BLOCKS)
+
+    @property
+    def buffers(self) -> int:
+        return math.ceil(self.count / self.buffer_rows)
+
     def examples(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         key = derive(self.seed, "order", epoch)
         if self.shuffle == "false":
@@ -78,11 +88,13 @@ class Order:
 
     def buffer_examples(self, epoch: int, buffer: int) -> np.ndarray:
         """All that a shuffle buffer holds, in the order of the data."""
-        return np.sort(self._from_blocks(np.arange(*self.buffer_bounds(buffer)), derive(self.seed, "order", epoch)))
+        places = np.arange(*self.buffer_bounds(buffer))
+        return (
+            places if self.shuffle == "false" else np.sort(self._from_blocks(places, derive(self.seed, "order", epoch)))
+        )
 
     def _blocks_and_buffers(self) -> tuple[int, int]:
-        blocks = math.ceil(self.count / self.block)
-        return blocks, math.ceil(blocks / BUFFER_BLOCKS)
+        return math.ceil(self.count / self.block), self.buffers
 
     def _from_blocks(self, places: np.ndarray, key: int) -> np.ndarray:
         blocks, offsets = np.divmod(places, self.block)
@@ -114,4 +126,11 @@ class Holdout:
         return rows + (rows >= self.held_rows(section))
 
     def is_held(self, rows: np.ndarray) -> np.ndarray:
-        return rows == self.held_rows(((rows + 1) * self.held - 1) // self.total)
+        return rows == self.held_rows(self._section_of(rows))
+
+    def held_before(self, rows: np.ndarray) -> np.ndarray:
+        sections = self._section_of(rows)
+        return sections + (self.held_rows(sections) < rows)
+
+    def _section_of(self, rows: np.ndarray) -> np.ndarray:
+        return ((rows + 1) * self.held - 1) // self.total

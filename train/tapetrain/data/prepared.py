@@ -1,18 +1,25 @@
 """A job's data: found from the archives' headers, and then loaded and checked."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channel
 from tapetrain.base.folders import Channels
 from tapetrain.base.inputs import Input
 from tapetrain.base.model_places import BUILT_IN_MODELS
-from tapetrain.data.checking import Statistics, check_splits
-from tapetrain.data.examples import Examples, describe_inputs, open_splits
+from tapetrain.base.peers import ALONE, Peers
+from tapetrain.data import sharding
+from tapetrain.data.archives import Archive, find_archives
+from tapetrain.data.checking import Check
+from tapetrain.data.examples import Examples
 from tapetrain.data.keys import NoLabels
+from tapetrain.data.opening import describe_inputs, open_splits
 from tapetrain.data.order import Order
 from tapetrain.data.splits import find_sources
+from tapetrain.data.statistics import Statistics
 from tapetrain.formats import staging
-from tapetrain.formats.columns import Column
 from tapetrain.settings import Settings
 
 Splits = dict[str, Examples]
@@ -30,38 +37,78 @@ class Data:
         return self.splits["train"]
 
 
-def find_splits(channels: Channels, settings: Settings, model_is_given: bool = False) -> Splits:
+def find_splits(channels: Channels, settings: Settings, model_is_given: bool = False, peers: Peers = ALONE) -> Splits:
     """Read only the headers, which are enough to identify the data."""
+    sharded = settings.sharded == "true" and peers.count > 1
+    listed = {
+        channel: sharding.archives_of_all(channel, peers) if sharded else find_archives(channel)
+        for channel in dict.fromkeys(channels.given().values())
+    }
+    return splits_in(listed, channels, settings, model_is_given, peers if sharded else ALONE)
+
+
+def splits_in(
+    listed: dict[Channel, list[Archive]],
+    channels: Channels,
+    settings: Settings,
+    model_is_given: bool = False,
+    peers: Peers = ALONE,
+) -> Splits:
     try:
-        sources = find_sources(channels, settings)
+        sources = find_sources(channels, listed, settings)
     except NoLabels as error:
         if settings.model in BUILT_IN_MODELS and not model_is_given:
             raise
         # A model with its own train_step or compute_loss may need none.
-        splits = find_splits(channels, settings.model_copy(update={"label_keys": ()}))
+        splits = splits_in(listed, channels, settings.model_copy(update={"label_keys": ()}), peers=peers)
         return splits | {"train": replace(splits["train"], missing_labels=str(error))}
-    splits = open_splits(sources, settings)
+    splits = open_splits(sources, settings, partial(sharding.pieces_on_any_host, peers))
     for warning in sources.warnings:
         console.warn(warning)
     describe_inputs(splits)  # Refuses splits whose shapes disagree.
-    return splits
+    return {split: sharding.with_shards(examples, peers) for split, examples in splits.items()}
 
 
 def load_data(
-    splits: Splits, channels: Channels, settings: Settings, known: dict[str, Statistics] | None = None
+    splits: Splits, channels: Channels, shuffle: str, check: Check, known: dict[str, Statistics] | None = None
 ) -> Data:
     """Make the examples readable at random, and check the splits that `known` does not cover."""
-    staging.stage(columns_of(splits), settings.scratch_dir, channels.given().values())
-    quick = (settings.check or ("quick" if channels.slow else "full")) == "quick"
-    statistics = check_splits(splits, quick, settings, known or {})
-    train = splits["train"]
-    order = Order(len(train), shuffle_for(channels, settings), settings.seed, train.example_bytes)
+    folders = [channel for channel in channels.given().values() if isinstance(channel, Path)]
+    staging.stage(plan_staging(splits, shuffle), check.settings.scratch_dir, folders)
+    statistics = check.run(splits, known or {})
+    splits = {split: sharding.with_samples(it, check.peers, split == "train") for split, it in splits.items()}
+    order = Order(len(splits["train"]), shuffle, check.settings.seed, splits["train"].example_bytes)
     return Data(splits, describe_inputs(splits), statistics, order)
 
 
-def columns_of(splits: Splits) -> list[Column]:
-    return list(dict.fromkeys(column for examples in splits.values() for column in examples.columns))
+def check_for(channels: Channels, settings: Settings, measure_inputs: bool = False, peers: Peers = ALONE) -> Check:
+    quick = (settings.check or ("quick" if channels.on_demand else "full")) == "quick"
+    return Check(settings, quick, measure_inputs, peers)
+
+
+def plan_staging(splits: Splits, shuffle: str) -> staging.Plan:
+    columns = dict.fromkeys(column for examples in splits.values() for column in examples.stored)
+    return staging.Plan.of(list(columns), read_by_row=splits["train"].stored if shuffle == "rows" else ())
 
 
 def shuffle_for(channels: Channels, settings: Settings) -> str:
-    return settings.shuffle or ("blocks" if channels.slow else "rows")
+    return settings.shuffle or ("blocks" if channels.on_demand else "rows")
+
+
+def choose_shuffle(
+    splits: Splits, channels: Channels, settings: Settings, peers: Peers = ALONE, earlier: str | None = None
+) -> str:
+    """Turn to blocks where rows would need more scratch space than there is. A run keeps its `earlier` choice."""
+    shuffle = shuffle_for(channels, settings)
+    if settings.shuffle or shuffle == "blocks":
+        return shuffle
+    by_rows, by_blocks = (plan_staging(splits, it).scratch_bytes for it in ("rows", "blocks"))
+    if earlier:
+        return "blocks" if earlier == "blocks" and any(peers.gather(by_rows > by_blocks)) else "rows"
+    if not any(peers.gather(by_rows > by_blocks and by_rows > staging.free_bytes(settings.scratch_dir))):
+        return "rows"
+    console.warn(
+        f"There is too little scratch space to inflate the training data ({console.size(by_rows)}), so it is read in "
+        "place, with shuffle=blocks. For shuffle=rows, set scratch_dir to a larger disk."
+    )
+    return "blocks"

@@ -1,14 +1,15 @@
 """Decide which archives, or which of their members, serve training, validation and the test."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import PurePath
 
+from tapetrain.base.channels import Channel
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels
 from tapetrain.base.names import WEIGHT_NAMES, split_of_key
-from tapetrain.data.archives import Archive, find_archives, parts_by_split
-from tapetrain.data.keys import Keys, MissingKey, choose_keys, find_key
+from tapetrain.data.archives import Archive, parts_by_split
+from tapetrain.data.keys import Keys, MissingKey, choose_keys, find_array, find_key
 from tapetrain.settings import Settings
 
 Parts = dict[str | None, list[Archive]]
@@ -18,6 +19,7 @@ _STAND_INS: dict[str, tuple[str | None, ...]] = {
     "validation": ("validation", None, "test", "train"),
     "test": ("test", None, "validation", "train"),
 }
+_WAY_OUT = "To use them, put train, val or test in their names, or give them as a channel of their own."
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class FoundFiles:
     warnings: list[str]
 
 
-def find_sources(channels: Channels, settings: Settings) -> FoundFiles:
-    """Read only headers. The training channel also serves the splits that have no channel of their own."""
+def find_sources(channels: Channels, listed: dict[Channel, list[Archive]], settings: Settings) -> FoundFiles:
+    """The training channel also serves the splits that have no channel of their own."""
     given = channels.given()
-    found = {path: parts_by_split(find_archives(path), settings.input_keys) for path in dict.fromkeys(given.values())}
+    found = {channel: parts_by_split(archives, settings.input_keys) for channel, archives in listed.items()}
     warnings: list[str] = []
     archives = {split: part_for(split, path, found[path], warnings) for split, path in given.items()}
     train = archives["train"]
@@ -58,13 +60,15 @@ def find_sources(channels: Channels, settings: Settings) -> FoundFiles:
     return FoundFiles(sources, warnings)
 
 
-def part_for(split: str, channel: Path, parts: Parts, warnings: list[str]) -> list[Archive]:
+def part_for(split: str, channel: Channel, parts: Parts, warnings: list[str]) -> list[Archive]:
     """Pick the part of a channel that serves a split."""
     for name in _STAND_INS[split]:
         if name in parts:
             if name == split and None in parts:
-                unnamed = f"{some(parts[None][0].arrays, 4)} in {some(it.path.name for it in parts[None])}"
-                warnings.append(f"{channel} has a part named for {split}, so the keys {unnamed} are passed over.")
+                unnamed = f"{some(parts[None][0].arrays, 4)} in {some(PurePath(it.path).name for it in parts[None])}"
+                warnings.append(
+                    f"{channel} has a part named for {split}, so the keys {unnamed} are passed over. {_WAY_OUT}"
+                )
             elif name not in (split, None) and len(parts) > 1:
                 warnings.append(f"{channel} has no {split} part, so its {name} part stands in.")
             return parts[name]
@@ -85,7 +89,7 @@ def _check_shards(train: list[Archive], keys: Keys, settings: Settings, warnings
                 f"Archives disagree: {archive.path} has the weights {found[0]!r}, but {train[0].path} has none. "
                 "Save them alike, or set weight_key=[]."
             )
-    if keys.labels and all(train[0].arrays[key].numbers for key in keys.all):
+    if keys.labels and all(find_array(train[0], key).numbers for key in keys.all):
         warnings.append(
             f"Each numbered member of {train[0].path} is read as one example. If they are shards, save each as an "
             ".npz file of its own."

@@ -11,8 +11,8 @@ from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Form, Head, Hint, Label, as_label
 from tapetrain.base.task_names import Task
-from tapetrain.data.checking import MAX_CLASSES, LabelStatistics, Statistics
 from tapetrain.data.examples import Examples
+from tapetrain.data.statistics import MAX_CLASSES, LabelStatistics, Statistics
 from tapetrain.formats.columns import Column
 from tapetrain.settings import Settings
 
@@ -47,8 +47,10 @@ def infer_head(
     known_classes: Sequence[Label] = (),
 ) -> tuple[Head, list[str]]:
     train, warnings = splits["train"], list[str]()
-    task, positive, ignore = (
-        settings.per_head(it, train.labels)[name] for it in ("task", "positive_label", "ignore_label")
+    task, saved = settings.per_head("task", train.labels)[name], dict(by_split["train"].labels[name].counts or ())
+    present = {setting: label for setting, label in settings.labels_if_present.items() if label in saved}
+    positive, ignore = (
+        present.get(it, settings.per_head(it, train.labels)[name]) for it in ("positive_label", "ignore_label")
     )
     ignored = ignore_class if ignore is None else _as_label_of(ignore, train.labels[name])
     statistics = {split: _without(found.labels[name], ignored) for split, found in by_split.items()}

@@ -1,74 +1,102 @@
 """A column: one key's examples over all shards, as if they were a single array."""
 
-import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
+from isal import isal_zlib
 
-from tapetrain.base.console import size
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Shape
-from tapetrain.formats.members import Array, Member
-from tapetrain.formats.pickles import read_objects
-from tapetrain.formats.reading import CHUNK_BYTES, StoredRows, read_array, read_rows
+from tapetrain.formats.pieces import Piece, take_from
+from tapetrain.formats.reading import verify_parts
+from tapetrain.storage.spans import MOST_THREADS, in_threads
 
-MAX_EXAMPLE_BYTES = 10**9
+Checksum = tuple[int, int, int]  # The number of a piece, and the CRC and the size of a part of it.
 
 
-@dataclass(slots=True)
-class Piece:
-    """Consecutive examples of one shape."""
+@dataclass
+class Share:
+    """One of `count` consecutive parts of a column, for hosts that divide a scan among them."""
 
-    member: Member
-    rows: int
-    shape: tuple[int, ...]
+    index: int = 0
+    count: int = 1
+    checksums: list[Checksum] = field(default_factory=list)  # Of the pieces that were read only in part.
+
+    def rows_of(self, start: int, rows: int, total: int, divisible: bool) -> range:
+        """Which of the `rows` from `start` on belong to the share, counted from `start`."""
+        low, high = (total * it // self.count - start for it in (self.index, self.index + 1))
+        if divisible:
+            return range(max(low, 0), min(high, rows))
+        return range(rows if low <= rows // 2 < high else 0)
+
+
+class Column(ABC):
+    key: str
+    origin: str  # Names the column in messages.
+    shape: Shape  # One example's, with None where sizes vary.
+    largest: tuple[int, ...]
     dtype: np.dtype
-    first_row: int | None = 0  # Within the member; None if the member is one example.
-    source: np.ndarray | StoredRows | None = None  # None until a deflated or Fortran-order member is staged.
 
-    def __post_init__(self) -> None:
-        if self.source is None and not (self.member.deflated or self.member.fortran):
-            self.source = StoredRows(self.member.file, self.member.start + self.member.header_size)
+    @abstractmethod
+    def __len__(self) -> int: ...
 
     @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    @abstractmethod
+    def stored(self) -> "StoredColumn":
+        """The column that holds the values."""
+
+    @abstractmethod
+    def take(self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None) -> np.ndarray:
+        """Read examples. Where their shapes differ, the smaller ones are padded with `fill`."""
+
+    @abstractmethod
+    def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+        """Give the examples in order, a few at a time with the row of the first. Other hosts' files are left out."""
+
+    @abstractmethod
+    def shapes(self, rows: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def is_here(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each example is in one of this host's files."""
+
+    @abstractmethod
+    def locate(self, row: int, step: int = 0) -> str:
+        """Say where an example is stored; or, if it is a window, that step of it."""
+
+    @abstractmethod
+    def origin_by_shape(self) -> dict[tuple[int, ...], str]:
+        """Every shape of an example, in the order of the rows, with where it first occurs."""
 
     @property
+    @abstractmethod
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        """Of the examples on this host."""
+
+    @property
+    def ragged(self) -> bool:
+        return None in self.shape
+
+    @property
+    def fed_dtype(self) -> np.dtype:
+        """The type that a model gets."""
+        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
 
     def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
-        """Give all rows in order. What comes from the archive is verified on the way."""
-        if self.source is None or (isinstance(self.source, StoredRows) and self.source.file is self.member.file):
-            if self.first_row is None:
-                yield read_array(self.member).reshape(1, *self.shape)
-            else:
-                yield from (rows.reshape(-1, *self.shape) for rows in read_rows(self.member, scratch_dir))
-        else:
-            step = max(CHUNK_BYTES // self.row_bytes, 1)
-            for start in range(0, self.rows, step):
-                yield self.take(np.arange(start, min(start + step, self.rows)))
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        if isinstance(self.source, np.ndarray):
-            return self.source.take(rows, axis=0).reshape(-1, *self.shape)
-        assert self.source is not None, "a column is staged before it is read at random"
-        out = np.empty((len(rows), *self.shape), self.dtype)
-        self.source.read(rows, self.row_bytes, out)
-        return out
+        return (chunk for _, chunk in self.scan_share(scratch_dir, Share()))
 
 
-class Column:
-    """`shape` is one example's, with None where sizes vary. `fingerprint` has one entry per archive."""
+class StoredColumn(Column):
+    """Each example is a row of an array, or a numbered member."""
 
-    def __init__(self, key: str, pieces: list[Piece], fingerprint: tuple[str, ...]) -> None:
-        self.key, self.pieces, self.fingerprint = key, pieces, fingerprint
+    def __init__(self, key: str, pieces: list[Piece]) -> None:
+        self.key, self.pieces = key, pieces
         first = pieces[0]
-        self.origin = str(first.member)  # Names the column in messages.
-        self.paths = {piece.member.file.path for piece in pieces}
+        self.origin = self._name(first)
         if {piece.shape for piece in pieces} == {(), (1,)}:  # Labels saved flat here, and as a column there.
             for piece in pieces:
                 piece.shape = ()
@@ -79,24 +107,31 @@ class Column:
                     f"Examples disagree: {first.member} has {first.shape} of {first.dtype}, but {piece.member} "
                     f"has {piece.shape} of {piece.dtype}. Save them with one rank and one kind of value."
                 )
-        self._starts = np.cumsum([0, *(piece.rows for piece in pieces)])
+        self.starts = np.cumsum([0, *(piece.rows for piece in pieces)])
+        self.own_pieces = [piece for piece in pieces if piece.is_here]
+        self._here = np.array([piece.is_here for piece in pieces])
         self._shapes = np.array([piece.shape for piece in pieces], np.int64).reshape(len(pieces), -1)
         self._whole: np.ndarray | None = None
-        self.largest: tuple[int, ...] = tuple(self._shapes.max(axis=0).tolist())
-        self.shape: Shape = tuple(
+        self.largest = tuple(self._shapes.max(axis=0).tolist())
+        self.shape = tuple(
             most if least == most else None for least, most in zip(self._shapes.min(axis=0), self.largest, strict=True)
         )
-        self.ragged = None in self.shape
         self.dtype = np.result_type(*{piece.dtype.newbyteorder("=") for piece in pieces})
-        self.fed_dtype = np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype  # The type that a model gets.
-        self.nbytes = sum(piece.nbytes for piece in pieces)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
+
+    @property
+    def stored(self) -> "StoredColumn":
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.own_pieces)
 
     @property
     def in_memory(self) -> bool:
-        return all(isinstance(piece.source, np.ndarray) for piece in self.pieces)
+        return all(isinstance(piece.source, np.ndarray) for piece in self.own_pieces)
 
     @property
     def ragged_within_files(self) -> bool:
@@ -104,9 +139,8 @@ class Column:
         return any(piece.first_row != 0 or piece.member.dtype.hasobject for piece in self.pieces)
 
     def origin_by_shape(self) -> dict[tuple[int, ...], str]:
-        """Every shape of an example, in the order of the rows, with where it first occurs."""
-        first = {piece.shape: piece.member for piece in reversed(self.pieces)}
-        return {shape: str(first[shape]) for shape in dict.fromkeys(piece.shape for piece in self.pieces)}
+        first = {piece.shape: piece for piece in reversed(self.pieces)}
+        return {shape: self._name(first[shape]) for shape in dict.fromkeys(piece.shape for piece in self.pieces)}
 
     def mixed_types(self) -> tuple[str, str] | None:
         """Name one array of floats and one of integers, if there are both."""
@@ -115,89 +149,98 @@ class Column:
 
     def load(self, scratch_dir: str | None) -> None:
         """Hold the column in memory; as one array where it can be, so that a batch is one gather."""
-        whole = None if self.ragged else np.empty((len(self), *self.largest), self.dtype)
-        for piece, start in zip(self.pieces, self._starts, strict=False):
+        whole = None if self.ragged or not self._here.all() else np.empty((len(self), *self.largest), self.dtype)
+
+        def load_piece(number: int) -> None:
+            piece, start, done = self.pieces[number], self.starts[number], 0
             held = np.empty((piece.rows, *piece.shape), self.dtype) if whole is None else whole[start:][: piece.rows]
-            done = 0
             for chunk in piece.scan(scratch_dir):
                 held[done : done + len(chunk)] = chunk
                 done += len(chunk)
-            piece.source, piece.dtype = held, self.dtype
+            piece.source, piece.dtype, piece.copied = held, self.dtype, True
+
+        in_threads(
+            load_piece, np.flatnonzero(self._here).tolist(), MOST_THREADS if self.pieces[0].member.file.slow else 1
+        )
         self._whole = whole
 
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
-        for piece in self.pieces:
-            yield from piece.scan(scratch_dir)
+    def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+        for number in np.flatnonzero(self._here).tolist():
+            piece, start = self.pieces[number], int(self.starts[number])
+            # A checksum cannot be put together from some of the columns. Staging has verified all but stored members.
+            rows = share.rows_of(start, piece.rows, len(self), divisible=not piece.columns)
+            whole, start, crc = len(rows) == piece.rows, start + rows.start, 0
+            for chunk in piece.scan(scratch_dir) if whole else piece.scan_rows(rows):
+                if not whole and piece.is_the_members_bytes:
+                    crc = isal_zlib.crc32(chunk.reshape(-1).view(np.uint8).data, crc)
+                yield start, chunk
+                start += len(chunk)
+            if rows and not whole and piece.is_the_members_bytes:
+                share.checksums.append((number, crc, len(rows) * piece.row_bytes))
+
+    def verify(self, checksums: list[Checksum]) -> None:
+        """Those of all shares of a scan, in their order."""
+        by_piece = defaultdict(list)
+        for number, crc, size in checksums:
+            by_piece[number].append((crc, size))
+        for number, parts in by_piece.items():
+            piece = self.pieces[number]
+            if sum(size for _, size in parts) == piece.nbytes:  # Unless some host has it deflated.
+                verify_parts(piece.member, parts)
 
     def shapes(self, rows: np.ndarray) -> np.ndarray:
         return self._shapes[self._piece_of(rows)]
 
+    def is_here(self, rows: np.ndarray) -> np.ndarray:
+        return self._here[self._piece_of(rows)]
+
     def take(self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None) -> np.ndarray:
-        """Read examples. Where their shapes differ, the smaller ones are padded with `fill`."""
+        return self.take_runs(rows, None, fill, dtype)
+
+    def take_runs(self, rows: np.ndarray, run: int | None, fill: object, dtype: np.dtype | None) -> np.ndarray:
+        """With `run`, each example is that many consecutive rows of one piece."""
         dtype = dtype or self.dtype
         if self._whole is not None:
-            return self._whole.take(rows, axis=0).astype(dtype, copy=False)
+            return take_from(self._whole, rows, run).astype(dtype, copy=False)
         if len(self.pieces) == 1:
-            return self.pieces[0].take(rows).astype(dtype, copy=False)
+            return self.pieces[0].take(rows, run).astype(dtype, copy=False)
         owners = self._piece_of(rows)
-        out = np.empty((len(rows), *self._shapes[owners].max(axis=0)), dtype)
+        shape = self._shapes[owners].max(axis=0) if self.ragged else self.largest
+        out = np.empty((len(rows), *([run] if run else ()), *shape), dtype)
         if self.ragged:
             out[...] = fill
-        order = np.argsort(owners, kind="stable")
-        for low, high in pairwise([*np.flatnonzero(np.diff(owners[order], prepend=-1)), len(rows)]):
-            places = order[low:high]
+
+        def read_piece(places: np.ndarray) -> None:
             owner = owners[places[0]]
-            piece = self.pieces[owner]
-            corner: tuple = (places, *map(slice, piece.shape))
-            out[corner] = piece.take(rows[places] - self._starts[owner])
+            put(out, places, self.pieces[owner].take(rows[places] - self.starts[owner], run))
+
+        groups = places_by_value(owners)
+        slow = any(self.pieces[owners[places[0]]].slow for places in groups)
+        in_threads(read_piece, groups, MOST_THREADS if slow else 1)
         return out
 
-    def locate(self, row: int) -> str:
-        """Say where an example is stored."""
+    def locate(self, row: int, step: int = 0) -> str:
         owner = int(self._piece_of(np.array(row)))
         piece = self.pieces[owner]
         if piece.first_row is None:
-            return str(piece.member)
-        return f"Row {piece.first_row + row - self._starts[owner]} of {piece.member}"
+            return self._name(piece)
+        return f"Row {piece.first_row + row - self.starts[owner]} of {self._name(piece)}"
+
+    def _name(self, piece: Piece) -> str:
+        return f"{self.key!r} in {piece.member.file.path}" if piece.columns else str(piece.member)
 
     def _piece_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, rows, side="right") - 1
+        return np.searchsorted(self.starts, rows, side="right") - 1
 
 
-def pieces_of(array: Array) -> list[Piece]:
-    """Split an array into runs of examples of one shape. Only an object array is read for this."""
-    for member in array.members:
-        if member.fault:
-            raise InputError(f"{member} cannot be read: {member.fault}. Save the file again with np.savez.")
-    first = array.members[0]
-    if numbers := array.numbers:
-        for expected, (number, member) in enumerate(zip(numbers, array.members, strict=True), min(numbers[0], 1)):
-            if number != expected:
-                raise InputError(
-                    f"{member} stands where number {expected} should. Number the examples from 0 or 1, with no gaps."
-                )
-        pieces = [Piece(member, 1, member.shape, member.dtype, None) for member in array.members]
-    elif not first.shape:
-        kind = "one pickled object, such as a dict" if first.dtype.hasobject else "a single value"
-        raise InputError(f"{first} is {kind}. Save an array with one row per example.")
-    elif not first.dtype.hasobject:
-        pieces = [Piece(first, first.shape[0], first.shape[1:], first.dtype)]
-    elif isinstance(values := read_objects(first), list):
-        pieces = [Piece(first, 1, value.shape, value.dtype, row, value[None]) for row, value in enumerate(values)]
-    else:
-        pieces = [Piece(first, len(values), values.shape[1:], values.dtype, 0, values)]
-    return [_checked(piece) for piece in pieces if piece.rows]
+def places_by_value(values: np.ndarray) -> list[np.ndarray]:
+    """For each distinct value, where it occurs. The values are 0 or more."""
+    order = np.argsort(values, kind="stable")
+    borders = [*np.flatnonzero(np.diff(values[order], prepend=-1)), len(values)]
+    return [order[low:high] for low, high in pairwise(borders)]
 
 
-def _checked(piece: Piece) -> Piece:
-    where = piece.member if piece.rows > 1 or not piece.first_row else f"Row {piece.first_row} of {piece.member}"
-    if piece.dtype.kind not in "biufSU":
-        raise InputError(f"{where} has the type {piece.dtype}. Save real numbers, bools or text, one array per key.")
-    if not piece.row_bytes:
-        raise InputError(f"{where} has an empty example, of shape {piece.shape}. Leave it out.")
-    if piece.row_bytes > MAX_EXAMPLE_BYTES:
-        raise InputError(
-            f"{where} has examples of {size(piece.row_bytes)}; the limit is {size(MAX_EXAMPLE_BYTES)}. "
-            "The first axis must count the examples."
-        )
-    return piece
+def put(out: np.ndarray, places: np.ndarray, examples: np.ndarray) -> None:
+    """Each goes into the first corner of its row, which may be larger."""
+    corner: tuple = (places, *map(slice, examples.shape[1:]))
+    out[corner] = examples

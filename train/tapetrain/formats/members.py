@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
+from pathlib import PurePath
 from typing import BinaryIO
 
 import numpy as np
@@ -16,7 +16,7 @@ from isal import isal_zlib
 from numpy.lib import format as npy
 
 from tapetrain.base.errors import InputError
-from tapetrain.storage.file import File
+from tapetrain.storage.file import File, Place
 
 MAX_MEMBERS = 1_000_000
 _HEADER_BYTES = 10_016  # NumPy's own limit on a header, and what comes before it.
@@ -49,13 +49,28 @@ class Member:
     def damaged(self, sign: str) -> InputError:
         return InputError(f"{self} is damaged: {sign}. Copy or save the file again.")
 
+    def verify(self, crc: int) -> None:
+        if self.crc not in (None, crc):
+            raise self.damaged("its checksum does not match")
+
     def fingerprint(self) -> str:
         """Identify the content without reading it all."""
         if self.crc is not None:
             return f"{self.size}:{self.crc}"
-        with self.file.open() as stream:
-            samples = [_read(stream, offset, 2**16) for offset in range(0, self.size, max(self.size // 64, 2**16))]
-        return f"{self.size}:{hashlib.sha256(b''.join(samples)).hexdigest()}"
+        offsets = list(range(0, self.size, max(self.size // 64, 2**16)))
+        lengths = [min(self.size - offset, 2**16) for offset in offsets]
+        self.file.read_ranges(offsets, lengths, samples := np.empty(sum(lengths), np.uint8))
+        return f"{self.size}:{hashlib.sha256(samples.data).hexdigest()}"
+
+
+@dataclass(frozen=True, slots=True)
+class MemberElsewhere(Member):
+    """What another host has said about a member of one of its own files."""
+
+    its_fingerprint: str = ""
+
+    def fingerprint(self) -> str:
+        return self.its_fingerprint
 
 
 @dataclass(frozen=True)
@@ -78,7 +93,7 @@ def list_members(file: File) -> list[Member]:
     with file.open() as stream:
         try:
             if (lead := stream.read(64)).startswith(npy.MAGIC_PREFIX):
-                return [_with_header(Member(file, file.path.stem, 0, file.size, file.size), stream)]
+                return [_with_header(Member(file, PurePath(file.path).stem, 0, file.size, file.size), stream)]
             return [_with_header(_locate(file, stream, entry), stream) for entry in _entries(file.path, stream, lead)]
         except OSError as error:
             raise InputError(f"Cannot read {file.path}: {error.strerror}.") from None
@@ -89,7 +104,7 @@ def _read(stream: BinaryIO, offset: int, count: int) -> bytes:
     return stream.read(count)
 
 
-def _entries(path: Path, stream: BinaryIO, lead: bytes) -> list[zipfile.ZipInfo]:
+def _entries(path: Place, stream: BinaryIO, lead: bytes) -> list[zipfile.ZipInfo]:
     if lead.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
     if not lead.startswith(b"PK"):

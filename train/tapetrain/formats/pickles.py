@@ -5,7 +5,8 @@ import math
 import pickle
 import pickletools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def read_objects(member: Member) -> np.ndarray | list[np.ndarray]:
             f"{size(MAX_BYTES)}. Save the examples as numbered members (X_0, X_1, ...), which are streamed."
         )
     content = b"".join(read_bytes(member))
-    try:
+    with _refusing(member):
         # The unpickler allocates whatever lengths and memo numbers a file claims, so they are checked first.
         for operation, argument, _ in pickletools.genops(content):
             if operation.name.endswith("PUT") and argument > len(content):  # type: ignore[operator]
@@ -93,12 +94,22 @@ def read_objects(member: Member) -> np.ndarray | list[np.ndarray]:
         objects = _Unpickler(io.BytesIO(content), encoding="latin1").load().value
         if objects.shape != member.shape:
             raise _Refused(f"its header says {member.shape}, but it holds {objects.shape}")
+    return plain_examples(member, objects)
+
+
+def plain_examples(member: Member, objects: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    with _refusing(member):
         return _Plain().examples(objects)
-    except _Refused as refusal:
-        reason = str(refusal)
-    except Exception:
-        reason = "it holds something other than numbers, text and arrays of them, or it is damaged"
-    raise InputError(f"{member} cannot be read: {reason}. Save it as plain arrays, text as type U.")
+
+
+@contextmanager
+def _refusing(member: Member) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        vague = "it holds something other than numbers, text and arrays of them, or it is damaged"
+        reason = str(error) if isinstance(error, _Refused) else vague
+        raise InputError(f"{member} cannot be read: {reason}. Save it as plain arrays, text as type U.") from None
 
 
 class _Plain:
@@ -108,6 +119,12 @@ class _Plain:
         self.bytes_left = 2 * MAX_BYTES
 
     def examples(self, objects: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        kinds = set(map(type, objects.flat))
+        if kinds in ({str}, {bytes}):  # As pandas saves labels. An array for each would take 150 times their size.
+            self.spend(objects.size * 4 * max(map(len, objects.flat)), keep=True)
+            return objects.astype(kinds.pop())
+        if kinds and kinds <= {int, float, bool}:
+            return self.counted(np.array(objects.ravel().tolist())).reshape(objects.shape)
         examples = [self.array(value, row) for row, value in enumerate(objects)]
         if len({example.shape for example in examples}) > 1:
             return examples
@@ -121,7 +138,7 @@ class _Plain:
             if set(map(type, value)) <= {int, float, bool}:
                 return self.counted(np.array(value))
             return self.stacked([self.array(inner, row) for inner in value])
-        if not isinstance(value, np.ndarray | int | float | str | bytes):
+        if not isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
             raise _Refused(f"row {row} holds a {type(value).__name__}")
         return self.counted(np.asarray(value))
 

@@ -1,21 +1,20 @@
 """Read a member: from end to end with its checksum, or chosen rows straight from the file."""
 
+import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import numpy as np
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 
+from tapetrain.formats.inflating import Inflater
 from tapetrain.formats.members import Member
-from tapetrain.storage.file import File
+from tapetrain.storage.file import File, Ranges
 from tapetrain.storage.local import Scratch
 
 CHUNK_BYTES = 2**20
-_PACKED_BYTES = 2**18
 _TRANSPOSE_BYTES = 2**25
 _LONGEST_READ = 2**30  # One read gives under 2 GiB.
 _MOST_RANGES = 2**12  # A range costs more memory than a short one holds.
@@ -25,32 +24,27 @@ _MOST_RANGES = 2**12  # A range costs more memory than a short one holds.
 class StoredRows:
     """Rows that lie one after another in a file."""
 
-    file: File
+    file: Ranges
     start: int
 
-    def read(self, rows: np.ndarray, row_bytes: int, out: np.ndarray) -> None:
-        """Read `rows` into the contiguous array `out`. Consecutive rows are one range."""
-        breaks = np.diff(rows, prepend=-2) != 1
-        breaks[:: max(_LONGEST_READ // row_bytes, 1)] = True
+    def read(self, rows: np.ndarray, row_bytes: int, out: np.ndarray, run: int = 1) -> None:
+        """Read `run` rows from each of `rows` on into the contiguous array `out`. What adjoins is one range."""
+        breaks = np.diff(rows, prepend=0) != run
+        breaks[:: max(_LONGEST_READ // (row_bytes * run), 1)] = True
         starts = np.flatnonzero(breaks)
-        lengths = (np.append(starts[1:], len(rows)) - starts) * row_bytes
+        lengths = (np.append(starts[1:], len(rows)) - starts) * (row_bytes * run)
         self.file.read_ranges((self.start + rows[starts] * row_bytes).tolist(), lengths.tolist(), out)
 
 
 def read_bytes(member: Member, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
     """Give the array's bytes, in chunks of the given size, and verify the checksum at the end."""
     with member.file.open(member.start, member.stored_size) as stream:
-        read = _Inflater(member, stream).read if member.deflated else stream.read
+        read = Inflater(member, stream, member.stored_size).read if member.deflated else stream.read
         crc = isal_zlib.crc32(read(member.header_size))
         for chunk in _chunks(member, read, member.data_size, chunk_bytes):
             crc = isal_zlib.crc32(chunk, crc)
             yield chunk
-        if member.crc is None:
-            return
-        for chunk in _chunks(member, read, member.size - member.header_size - member.data_size, CHUNK_BYTES):
-            crc = isal_zlib.crc32(chunk, crc)
-    if crc != member.crc:
-        raise member.damaged("its checksum does not match")
+        _verify_rest(member, read, crc)
 
 
 def _chunks(member: Member, read: Callable[[int], bytes], size: int, chunk_bytes: int) -> Iterator[bytes]:
@@ -61,24 +55,22 @@ def _chunks(member: Member, read: Callable[[int], bytes], size: int, chunk_bytes
         yield chunk
 
 
-class _Inflater:
-    def __init__(self, member: Member, stream: BinaryIO) -> None:
-        self.member, self.inflater = member, isal_zlib.decompressobj(-15)
-        self.packed = (stream.read(min(left, _PACKED_BYTES)) for left in range(member.stored_size, 0, -_PACKED_BYTES))
+def verify_parts(member: Member, parts: list[tuple[int, int]]) -> None:
+    """Verify a stored member from the checksums and the sizes of consecutive parts that make up its array."""
+    with member.file.open(member.start) as stream:
+        crc = isal_zlib.crc32(stream.read(member.header_size))
+        for part_crc, size in parts:
+            crc = isal_zlib.crc32_combine(crc, part_crc, size)
+        stream.seek(member.data_size, io.SEEK_CUR)
+        _verify_rest(member, stream.read, crc)
 
-    def read(self, count: int) -> bytes:
-        parts = []
-        while count:
-            packed = self.inflater.unconsumed_tail or next(self.packed, b"")
-            try:
-                part = self.inflater.decompress(packed, count)
-            except IsalError:  # type: ignore[misc]  # Its stub calls it an instance.
-                raise self.member.damaged("it does not inflate") from None
-            if not part and (self.inflater.eof or not packed):
-                raise self.member.damaged("it ends early")
-            parts.append(part)
-            count -= len(part)
-        return b"".join(parts)
+
+def _verify_rest(member: Member, read: Callable[[int], bytes], crc: int) -> None:
+    """The checksum also covers any bytes after the array."""
+    if member.crc is not None:
+        for chunk in _chunks(member, read, member.size - member.header_size - member.data_size, CHUNK_BYTES):
+            crc = isal_zlib.crc32(chunk, crc)
+        member.verify(crc)
 
 
 def read_array(member: Member) -> np.ndarray:

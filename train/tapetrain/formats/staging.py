@@ -1,57 +1,82 @@
-"""Make every column readable at random: in memory if it is small, rewritten if it is deflated or in Fortran order."""
+"""Make every column readable at random: in memory if it is small, else in place, else rewritten in scratch space."""
 
 import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
-from tapetrain.formats.columns import Column, Piece
+from tapetrain.formats.columns import StoredColumn
+from tapetrain.formats.inflating import InflatedMember, spacing_for
+from tapetrain.formats.pieces import Piece
 from tapetrain.formats.reading import StoredRows
 from tapetrain.storage.local import Scratch
+from tapetrain.storage.spans import in_threads
 
 MEMORY_BYTES = 256_000_000
 _MOST_THREADS = 4  # Each holds its own buffers.
 
 
-def fitting_in_memory(columns: Iterable[Column]) -> list[Column]:
+@dataclass(frozen=True)
+class Plan:
+    in_memory: list[StoredColumn]
+    inflated_in_place: list[Piece]
+    rewritten: list[Piece]
+
+    @classmethod
+    def of(cls, columns: list[StoredColumn], read_by_row: Collection[StoredColumn]) -> "Plan":
+        """A deflated array can stay where it is, unless single rows are read from all over it."""
+        held, plan = _fitting_in_memory(columns), cls([], [], [])
+        for column in columns:
+            if column in held:
+                plan.in_memory.append(column)
+                continue
+            for piece in (piece for piece in column.own_pieces if piece.source is None):
+                stays = not piece.member.fortran and column not in read_by_row
+                (plan.inflated_in_place if stays else plan.rewritten).append(piece)
+        return plan
+
+    @property
+    def scratch_bytes(self) -> int:
+        # A member that is both deflated and in Fortran order is inflated first, and transposed from there.
+        twice = sorted(it.member.data_size for it in self.rewritten if it.member.deflated and it.member.fortran)
+        return sum(piece.nbytes for piece in self.rewritten) + sum(twice[-_MOST_THREADS:])
+
+
+def _fitting_in_memory(columns: Iterable[StoredColumn]) -> list[StoredColumn]:
     """The smallest first, so that labels stay in memory even where inputs do not."""
     ordered = sorted(columns, key=lambda column: column.nbytes)
     totals = accumulate(column.nbytes for column in ordered)
     return [column for column, total in zip(ordered, totals, strict=True) if total <= MEMORY_BYTES]
 
 
-def pieces_to_rewrite(columns: list[Column]) -> list[Piece]:
-    held = fitting_in_memory(columns)
-    return [piece for column in columns if column not in held for piece in column.pieces if piece.source is None]
-
-
-def scratch_bytes(columns: list[Column]) -> int:
-    pieces = pieces_to_rewrite(columns)
-    # A member that is both deflated and in Fortran order is inflated first, and transposed from there.
-    twice = sorted(piece.nbytes for piece in pieces if piece.member.deflated and piece.member.fortran)
-    return sum(piece.nbytes for piece in pieces) + sum(twice[-_MOST_THREADS:])
-
-
-def stage(columns: list[Column], scratch_dir: str | None, channels: Iterable[Path]) -> None:
-    pieces = pieces_to_rewrite(columns)
-    folder = checked_folder(scratch_dir, scratch_bytes(columns), channels) if pieces else None
-    held = fitting_in_memory(columns)
+def stage(plan: Plan, scratch_dir: str | None, channels: Iterable[Path]) -> None:
+    folder = checked_folder(scratch_dir, plan.scratch_bytes, channels) if plan.rewritten else None
     try:
-        with console.progress("Loading", sum(column.nbytes for column in held)) as progress:
-            for column in held:
+        with console.progress("Loading", sum(column.nbytes for column in plan.in_memory)) as progress:
+            for column in plan.in_memory:
                 column.load(scratch_dir)
                 progress.advance(column.nbytes)
         if folder:
-            _rewrite_all(pieces, folder)
+            _rewrite_all(plan.rewritten, folder)
     except OSError as error:
         where = scratch_dir or tempfile.gettempdir()
         raise JobError(f"Cannot write to {where}: {error.strerror}. Set scratch_dir to another folder.") from None
+    _index_all(plan.inflated_in_place)
+
+
+def free_bytes(scratch_dir: str | None) -> int:
+    """None are free in a folder that cannot be written, as in a read-only container."""
+    try:
+        return shutil.disk_usage(_writable(scratch_dir)).free
+    except InputError:
+        return 0
 
 
 def checked_folder(scratch_dir: str | None, needed: int, channels: Iterable[Path]) -> Path:
@@ -59,39 +84,65 @@ def checked_folder(scratch_dir: str | None, needed: int, channels: Iterable[Path
     for channel in channels:
         if folder.resolve().is_relative_to(channel.resolve()):
             raise InputError(f"The scratch folder {folder} is inside the channel {channel}. Set scratch_dir elsewhere.")
+    free = shutil.disk_usage(_writable(scratch_dir)).free
+    if free < needed:
+        raise InputError(
+            f"Deflated and Fortran-order arrays need {needed:,} bytes ({console.size(needed)}) of scratch space, but "
+            f"{folder} has {console.size(free)} free. Set scratch_dir, or save in C order and set shuffle=blocks."
+        )
+    return folder
+
+
+def _writable(scratch_dir: str | None) -> Path:
+    folder = Path(scratch_dir or tempfile.gettempdir())
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Set scratch_dir to another folder.") from None
-    free = shutil.disk_usage(folder).free
-    if free < needed:
-        raise InputError(
-            f"Deflated and Fortran-order arrays need {needed:,} bytes ({console.size(needed)}) of scratch space, but "
-            f"{folder} has {console.size(free)} free. Set scratch_dir, or save with np.savez in C order."
-        )
     return folder
 
 
 def _rewrite_all(pieces: list[Piece], folder: Path) -> None:
     *starts, total = accumulate((piece.nbytes for piece in pieces), initial=0)
     console.say(f"Rewriting {console.size(total)} of deflated or Fortran-order arrays into scratch space.")
-    scratch, abandoned = Scratch(folder, total), threading.Event()
+    scratch = Scratch(folder, total)
 
-    def rewrite(piece: Piece, start: int) -> None:
+    def rewrite(piece: Piece, start: int) -> Iterator[int]:
         offset = start
         for chunk in piece.scan(str(folder)):
-            if abandoned.is_set():
-                return
             scratch.write(offset, chunk.tobytes())
             offset += chunk.nbytes
-            progress.advance(chunk.nbytes)
-        piece.source = StoredRows(scratch, start)
+            yield chunk.nbytes
+        piece.source, piece.copied = StoredRows(scratch, start), True
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    with console.progress("Staging", total) as progress:
+    _run_all("Staging", total, [partial(rewrite, *it) for it in zip(pieces, starts, strict=True)])
+
+
+def _index_all(pieces: list[Piece]) -> None:
+    inflated = {piece.member: InflatedMember(piece.member) for piece in pieces}  # Two keys may name columns of one.
+    for piece in pieces:
+        piece.source = StoredRows(inflated[piece.member], piece.member.header_size)
+    spacing = spacing_for(sum(member.size for member in inflated))
+    # A member that is a single example is always inflated from its start.
+    with_rows = {piece.member: None for piece in pieces if piece.rows > 1}
+    if with_rows:
+        total = sum(member.size for member in with_rows)
+        _run_all("Indexing", total, [partial(inflated[member].index, spacing) for member in with_rows])
+
+
+def _run_all(label: str, total: int, tasks: list[Callable[[], Iterator[int]]]) -> None:
+    """Each task yields the bytes that it has done."""
+    abandoned = threading.Event()
+
+    def run(task: Callable[[], Iterator[int]]) -> None:
+        for done in task():
+            if abandoned.is_set():  # A stop must not wait for a huge member.
+                return
+            progress.advance(done)
+
+    with console.progress(label, total) as progress:
         try:
-            list(pool.map(rewrite, pieces, starts))
+            in_threads(run, tasks, min(os.cpu_count() or 1, _MOST_THREADS))
         finally:
             abandoned.set()
-            pool.shutdown(wait=False, cancel_futures=True)  # A stop must not wait for a huge member.

@@ -5,6 +5,7 @@ TensorFlow's collectives cannot say why a host is gone, and cannot be joined bef
 
 import io
 import json
+import operator
 import os
 import queue
 import socket
@@ -23,11 +24,12 @@ from tapetrain.base.errors import InputError, JobError, first_line
 from tapetrain.base.snapshot import Snapshot, read_arrays, write_arrays
 from tapetrain.hosts.addresses import Hosts, endpoint
 
+Arrays = dict[str, np.ndarray]
 ARRIVAL_SECONDS = 900.0
 SILENCE_SECONDS = 60.0
 _GRACE_SECONDS = 10.0  # For the job to end by itself once a host is lost.
 _HEARTBEAT_SECONDS = 0.5
-_GREETING = b"tapetrain 2"
+_GREETING = b"tapetrain 3"
 
 
 class _Link:
@@ -58,6 +60,7 @@ class Cluster:
 
     def __init__(self, hosts: Hosts) -> None:
         self.hosts, self.is_first = hosts, hosts.index == 0
+        self.index, self.count = hosts.index, hosts.count
         self._links: list[_Link] = []
         self._error: JobError | signals.Stopped | None = None
         self._ended = threading.Event()
@@ -79,14 +82,22 @@ class Cluster:
         self._send({"value": snapshot and snapshot.record}, snapshot.arrays if snapshot else None)
         return snapshot
 
-    def add_up(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def add_up(self, arrays: Arrays) -> Arrays:
         """Give every host the sum of all hosts' arrays."""
+        return self._reduced(
+            arrays, lambda ours, theirs: {key: np.asarray(it + theirs[key]) for key, it in ours.items()}
+        )
+
+    def gather_arrays(self, arrays: Arrays) -> Arrays:
+        """Give every host all hosts' arrays. Their names must differ."""
+        return self._reduced(arrays, operator.or_)
+
+    def _reduced(self, arrays: Arrays, join: Callable[[Arrays, Arrays], Arrays]) -> Arrays:
         if not self.is_first:
             self._send({"value": None}, arrays)
             return read_arrays(io.BytesIO(self._next(self._links[0])[1]))
         for link in self._links:
-            theirs = read_arrays(io.BytesIO(self._next(link)[1]))
-            arrays = {key: np.asarray(array + theirs[key]) for key, array in arrays.items()}
+            arrays = join(arrays, read_arrays(io.BytesIO(self._next(link)[1])))
         self._send({"value": None}, arrays)
         return arrays
 
@@ -218,7 +229,7 @@ class Cluster:
                 record_failure(str(self._error))
             os._exit(self._error.exit_code)
 
-    def _send(self, header: dict[str, Any], arrays: dict[str, np.ndarray] | None = None) -> None:
+    def _send(self, header: dict[str, Any], arrays: Arrays | None = None) -> None:
         """The first host sends to all the others; they send only to the first."""
         payload = io.BytesIO()
         if arrays is not None and self._links:

@@ -1,17 +1,15 @@
 """Get a user's model: from a function, a Python file or a .keras file."""
 
-import importlib.util
 import inspect
 import re
-import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tapetrain.base.console import some
 from tapetrain.base.errors import InputError, blaming, first_line
 from tapetrain.base.runtime import keras
+from tapetrain.base.user_code import load_function
 from tapetrain.models.spec import Spec
 from tapetrain.settings import Settings
 
@@ -19,7 +17,7 @@ _MODEL_MODULE, _CALLBACKS_MODULE = "tapetrain_user_model", "tapetrain_user_callb
 
 
 def model_function(setting: str, code: Path | None) -> Callable[..., keras.Model]:
-    return _function(setting, code, _MODEL_MODULE)
+    return load_function(setting, code, _MODEL_MODULE)
 
 
 def load(path: Path, settings: Settings) -> keras.Model:
@@ -42,27 +40,11 @@ def load(path: Path, settings: Settings) -> keras.Model:
 
 def callbacks(setting: str | None, given: Any, code: Path | None) -> list[Any]:
     """From a list, from a function that returns one, or from the setting's FILE.py:FUNCTION."""
-    given = _function(setting, code, _CALLBACKS_MODULE) if setting else given
+    given = load_function(setting, code, _CALLBACKS_MODULE) if setting else given
     if callable(given):
         with blaming(f"{getattr(given, '__name__', 'The function for the callbacks')} failed"):
             given = given()
     return [] if given is None else keras.tree.flatten(given)
-
-
-def _function(setting: str, code: Path | None, module_name: str) -> Callable[..., Any]:
-    file, _, name = setting.rpartition(":")
-    path = _file(file, code)
-    sys.path.insert(0, str(path.parent.resolve()))  # So that it can import its neighbours, as a script can.
-    module_spec = importlib.util.spec_from_file_location(module_name, path)
-    assert module_spec and module_spec.loader
-    module = sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
-    with blaming(f"{path} failed on import"):
-        # Not exec_module, which would write __pycache__ into a channel.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    if not callable(function := getattr(module, name, None)):
-        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        raise InputError(f"{path} has no function {name!r}. It defines {some(defined) or 'none'}.")
-    return function
 
 
 def call(function: Callable[..., keras.Model], spec: Spec) -> keras.Model:
@@ -76,11 +58,3 @@ def call(function: Callable[..., keras.Model], spec: Spec) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} must return a keras.Model, but it returned {type(model).__name__}.")
     return model
-
-
-def _file(name: str, code: Path | None) -> Path:
-    places = [*([code / name] if code else []), Path(name)]
-    for path in places:
-        if path.is_file():
-            return path
-    raise InputError(f"The file is not at {' or '.join(map(str, places))}. In a container, use a code channel.")

@@ -11,11 +11,13 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.data.batching import Batching, automatic_limit
+from tapetrain.data.checking import checked_scan
 from tapetrain.data.examples import Examples
 from tapetrain.data.loader import Loader
 from tapetrain.data.order import Order
-from tapetrain.data.readers import BatchFormat, ScannedColumn
+from tapetrain.data.readers import BatchFormat
 from tapetrain.formats.columns import Column
+from tapetrain.formats.scanned import Scanned
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.manifest import Manifest
 from tapetrain.serving.signatures import MASK
@@ -49,8 +51,9 @@ def batches_of_answers(
     most = _most_in_a_call(model, examples, settings)
     format = BatchFormat(manifest.inputs, manifest.heads)
     loader = Loader(examples, format, Order(len(examples)), Batching(len(examples), most, most))
-    inputs = {name: ScannedColumn(it, settings.scratch_dir, finite=True) for name, it in examples.inputs.items()}
-    labels = {name: ScannedColumn(it, settings.scratch_dir, finite=False) for name, it in examples.labels.items()}
+    every_row, scratch_dir = range(len(examples)), settings.scratch_dir
+    inputs = {name: Scanned(checked_scan(it, scratch_dir), every_row) for name, it in examples.inputs.items()}
+    labels = {name: Scanned(it.scan(scratch_dir), every_row) for name, it in examples.labels.items()}
 
     def answer(rows: np.ndarray) -> Answer:
         request = {name: column.take(rows) for name, column in inputs.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tapetrain.base.channels import Channel, as_channel
 from tapetrain.base.names import SPLITS
 from tapetrain.settings import parse_settings
 
@@ -30,7 +31,7 @@ _BATCH_SIZE = click.option(
 )
 _MODEL_AND_DATA = [
     click.argument("model_dir", type=Path, metavar="MODEL"),
-    click.argument("path", type=Path),
+    click.argument("path", type=as_channel),
     click.option("--split", type=click.Choice(SPLITS), help="The part to read, of several in PATH. Default: test."),
     click.option("--input-keys", metavar="KEYS", help="The model's input arrays, if not named as in training."),
     click.option("--label-keys", metavar="KEYS", help="The arrays to score against, one per head; [] for none."),
@@ -51,7 +52,7 @@ def _taking_model_and_data(command: Callable) -> Callable:
 @click.option("--id-key", metavar="KEY", help="An array of ids, which is written beside the predictions.")
 @_taking_model_and_data
 def predict(
-    model_dir: Path, path: Path, output: Path, split: str | None, threshold: Any, id_key: str | None, **given: Any
+    model_dir: Path, path: Channel, output: Path, split: str | None, threshold: Any, id_key: str | None, **given: Any
 ) -> None:
     """Stream the archives at PATH through an exported model, and score it if they hold labels.
 
@@ -65,7 +66,7 @@ def predict(
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the metrics as JSON, by name.")
 @_taking_model_and_data
-def evaluate(model_dir: Path, path: Path, split: str | None, threshold: Any, as_json: bool, **given: Any) -> None:
+def evaluate(model_dir: Path, path: Channel, split: str | None, threshold: Any, as_json: bool, **given: Any) -> None:
     """Score an exported model on the labelled archives at PATH. No file is written.
 
     MODEL is a run's output folder, its model/ folder, or model/000000001.

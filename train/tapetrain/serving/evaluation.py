@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.serving.answers import batches_of_answers, load
 from tapetrain.serving.finding_arrays import find_data
@@ -16,7 +17,7 @@ from tapetrain.settings import Settings
 
 
 def run(
-    model_dir: Path, path: Path, split: str | None, settings: Settings, threshold: Threshold, as_json: bool
+    model_dir: Path, path: Channel, split: str | None, settings: Settings, threshold: Threshold, as_json: bool
 ) -> None:
     version = find_version(model_dir)
     manifest = Manifest.read(version)

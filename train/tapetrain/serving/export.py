@@ -17,6 +17,7 @@ from tapetrain.base.errors import InputError, JobError, blaming, first_line
 from tapetrain.base.folders import replacing
 from tapetrain.base.job_files import KERAS_FILE, MODEL_VERSION
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.windows import Windows
 from tapetrain.models import cudnn
 from tapetrain.models.network import Network, operations
 from tapetrain.models.served_model import ServedModel
@@ -30,11 +31,11 @@ _NEARLY_FULL_BYTES = 2**16
 class Exporter:
     """The serving function reads the model's variables whenever it is written."""
 
-    def __init__(self, served: ServedModel, keys: dict[str, str], folder: Path) -> None:
+    def __init__(self, served: ServedModel, keys: dict[str, str], folder: Path, windows: Windows | None = None) -> None:
         """`keys` are the data's own spellings of the served names."""
         self.served, self.network, self.folder = served, served.network, folder
         heads = {name: output.head for name, output in served.heads.items() if output.head.task != "other"}
-        self.manifest = Manifest(self.network.inputs, heads, keys)
+        self.manifest = Manifest(self.network.inputs, heads, keys, windows=windows)
         # Serving takes any folder whose name is all digits for a model, so these two are named otherwise.
         self._staged, self._previous = folder / ".staged", folder / ".previous"
         # Not tf.saved_model.save on the model: that passes a reload in Python and fails in Serving's loader.

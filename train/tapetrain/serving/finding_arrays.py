@@ -3,17 +3,20 @@
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input
 from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES
+from tapetrain.base.slices import split_key
 from tapetrain.data.archives import Archive, find_archives, parts_by_split
-from tapetrain.data.examples import Examples, open_examples
+from tapetrain.data.examples import Examples
 from tapetrain.data.keys import Keys, MissingKey, find_key
+from tapetrain.data.opening import open_examples
 from tapetrain.data.splits import SplitFiles, part_for
+from tapetrain.data.windows import Windows
 from tapetrain.formats.columns import Column
 from tapetrain.serving.manifest import Manifest
 from tapetrain.settings import Settings
@@ -25,7 +28,7 @@ class FoundData(NamedTuple):
 
 
 def find_data(
-    path: Path,
+    path: Channel,
     manifest: Manifest,
     split: str | None,
     settings: Settings,
@@ -47,6 +50,8 @@ def find_data(
             raise
         found = _open(archives, inputs, {}, ids)  # If the inputs or the ids are at fault, this says so.
         console.warn(f"The labels are not used. {error}")
+    if manifest.windows and _is_a_series(found.examples, manifest):
+        found = _as_windows(found, manifest.windows)
     for name, column in found.examples.inputs.items():
         _check_shapes(name, column, manifest.inputs[name])
     if found.ids and (found.ids.ragged or len(found.ids.shape) > 1):
@@ -71,7 +76,7 @@ def _spellings(
     return {name: (key,) for name, key in zip(names, given, strict=False)}
 
 
-def _part(path: Path, input_keys: list[str], split: str | None) -> list[Archive]:
+def _part(path: Channel, input_keys: list[str], split: str | None) -> list[Archive]:
     parts = parts_by_split(find_archives(path), input_keys)
     names = console.some(name for name in parts if name)
     if split and split not in parts:
@@ -85,7 +90,8 @@ def _part(path: Path, input_keys: list[str], split: str | None) -> list[Archive]
 
 def _input_keys(archive: Archive, wanted: dict[str, tuple[str, ...]]) -> dict[str, str]:
     if len(wanted) == len(archive.arrays) == 1:  # Nothing to choose, whatever its name.
-        return dict(zip(wanted, archive.arrays, strict=True))
+        ((name, keys),), (array,) = wanted.items(), archive.arrays
+        return {name: array + split_key(keys[0])[1]}
     found = {}
     for name, keys in wanted.items():
         if (key := _first_held(archive, keys)) is None:
@@ -137,6 +143,16 @@ def _open(archives: list[Archive], inputs: dict[str, str], labels: dict[str, str
         labels={name: by_key[key] for name, key in labels.items()},
     )
     return FoundData(examples, None if ids is None else by_key[ids])
+
+
+def _is_a_series(examples: Examples, manifest: Manifest) -> bool:
+    """As opposed to windows that were saved ready-cut, which have one more axis."""
+    return all(len(it.shape) < len(manifest.inputs[name].shape) for name, it in examples.inputs.items())
+
+
+def _as_windows(found: FoundData, windows: Windows) -> FoundData:
+    series, ids = found
+    return FoundData(windows.cut(series), ids and windows.at_the_end(ids, series))
 
 
 def _check_shapes(name: str, column: Column, expected: Input) -> None:

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tapetrain.base.errors import InputError, first_line
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
+from tapetrain.data.windows import Windows
 
 FORMAT = 1  # Raised only for a change that an older reader would misread. Readers pass over fields that they lack.
 
@@ -20,6 +21,7 @@ class Manifest:
     heads: dict[str, Head]
     keys: Mapping[str, str]  # As the training data spelt them. A name that is missing is its own key.
     thresholds: Mapping[str, float] = field(default_factory=dict)  # With the best F1 on the validation data.
+    windows: Windows | None = None  # How the training examples were cut from a series.
 
     def write(self, version: Path) -> None:
         inputs = {name: self._entry(name, it, "shape", "dtype") for name, it in self.inputs.items()}
@@ -33,6 +35,7 @@ class Manifest:
         folder.mkdir()
         (folder / "labels.json").write_text(json.dumps({name: head.classes for name, head in self.heads.items()}))
         stored = {"format": FORMAT, "inputs": inputs, "heads": heads, "raw_heads": raw, "thresholds": self.thresholds}
+        stored |= {"windows": asdict(self.windows)} if self.windows else {}
         (folder / "tapetrain.json").write_text(json.dumps(stored))
 
     def _entry(self, name: str, described: Input | Head, *fields: str) -> dict:
@@ -55,6 +58,7 @@ class Manifest:
                 {name: _head(name, it, classes[name], name not in stored["heads"]) for name, it in heads.items()},
                 {name: it["key"] for name, it in (stored["inputs"] | heads).items()},
                 stored.get("thresholds", {}),
+                Windows(**stored["windows"]) if "windows" in stored else None,
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(

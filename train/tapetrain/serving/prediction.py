@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.job_files import KERAS_FILE
-from tapetrain.data.readers import ScannedColumn
 from tapetrain.formats.columns import Column
+from tapetrain.formats.scanned import Scanned
 from tapetrain.metrics.scorer import pairs
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.answers import Answer, batches_of_answers, load
@@ -24,7 +25,7 @@ from tapetrain.settings import Settings
 
 def run(
     model_dir: Path,
-    path: Path,
+    path: Channel,
     output: Path,
     split: str | None,
     settings: Settings,
@@ -69,7 +70,7 @@ def _in_order(batches: Iterable[list[Answer]], scorer: LabelScorer) -> Iterator[
 
 
 def _with_ids(table: Iterable[Arrays], ids: Column, scratch_dir: str | None) -> Iterator[Arrays]:
-    scanned, done = ScannedColumn(ids, scratch_dir, finite=False), 0
+    scanned, done = Scanned(ids.scan(scratch_dir), range(len(ids))), 0
     for arrays in table:
         rows = done + np.arange(len(next(iter(arrays.values()))))
         # Each shard's text has a width of its own, and the column's type holds them all.
@@ -77,8 +78,8 @@ def _with_ids(table: Iterable[Arrays], ids: Column, scratch_dir: str | None) -> 
         done += len(rows)
 
 
-def _check_output(output: Path, path: Path, version: Path) -> None:
-    if output.resolve().is_relative_to(path.resolve()):
+def _check_output(output: Path, path: Channel, version: Path) -> None:
+    if isinstance(path, Path) and output.resolve().is_relative_to(path.resolve()):
         raise InputError(f"--output {output} would replace or join the data in {path}. Choose a file elsewhere.")
     if any(output.resolve().is_relative_to(it.resolve()) for it in (version, version.parent / KERAS_FILE)):
         raise InputError(f"--output {output} is part of the model. Choose a file elsewhere.")

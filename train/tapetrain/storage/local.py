@@ -22,6 +22,8 @@ _SMALL_READ = 1024
 class LocalFile:
     """A file as it was when the job first saw it. It is open only during a read, however many shards there are."""
 
+    slow = False
+
     def __init__(self, path: Path) -> None:
         try:
             with io.FileIO(path) as stream:

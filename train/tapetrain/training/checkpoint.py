@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tapetrain.base.snapshot import Snapshot
-from tapetrain.data.checking import Statistics
+from tapetrain.data.statistics import Statistics
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.training.identity import DataIdentity, ModelIdentity, Stage
 from tapetrain.training.state import TrainState

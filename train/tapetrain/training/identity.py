@@ -1,14 +1,18 @@
 """What makes a run this run. A checkpoint is continued only if all of it is the same."""
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Label
+from tapetrain.base.names import SPLITS
+from tapetrain.data.examples import Examples
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import MODEL_PREFIX, TABLE, Settings
 
@@ -21,8 +25,9 @@ _NOT_COMPARED = {
     *("positive_label", "optimizer", "learning_rate", "keep", "monitor", "decay_steps", "callbacks", "verbose"),
     "augment",
 }
+_SHARDS = "what each host holds (a sharded run resumes only on the same shards)"
 _MAY_CHANGE_ON_CONTINUE = {
-    *("batch_size", "lr_schedule", "warmup_steps", "decay", "decay_steps", "clip_norm", "weight_decay"),
+    *("batch_size", "lr_schedule", "warmup_steps", "decay", "decay_steps", "clip_norm", "weight_decay", "augment"),
     *(
         f"{key} of the optimizer"
         for key in ("learning_rate", "weight_decay", "global_clipnorm", "clipnorm", "clipvalue")
@@ -45,18 +50,28 @@ class DataIdentity(BaseModel):
     model_settings: Config
     train: str
     validation: str | None
+    augmented: bool = False
+    shards: str | None = None  # Which host has which training files.
 
     @classmethod
-    def of(cls, settings: Settings, shuffle: str, fingerprints: dict[str, str]) -> "DataIdentity":
-        values = settings.model_dump(mode="json") | {"shuffle": shuffle}
+    def of(cls, settings: Settings, shuffle: str, splits: dict[str, Examples], augmented: bool) -> "DataIdentity":
         return cls(
-            settings={name: values[name] for name in TABLE if name not in _NOT_COMPARED},
-            model_settings={
-                MODEL_PREFIX + name: value for name, value in settings.model_dump(mode="json")["params"].items()
-            },
-            train=fingerprints["train"],
-            validation=fingerprints.get("validation"),
+            settings=_compared(settings, shuffle),
+            model_settings=_of_the_model(settings),
+            train=splits["train"].fingerprint,
+            validation=splits["validation"].fingerprint if "validation" in splits else None,
+            augmented=augmented,
+            shards=_layout(splits["train"]),
         )
+
+    def with_settings(self, settings: Settings, shuffle: str) -> "DataIdentity":
+        """Of a run on the same data."""
+        changes = {"settings": _compared(settings, shuffle), "model_settings": _of_the_model(settings)}
+        return self.model_copy(update=changes | {"augmented": bool(settings.augment)})
+
+    @property
+    def shuffle(self) -> str:
+        return self.settings["shuffle"]
 
     def compared_with(self, other: "DataIdentity") -> Iterator[Comparison]:
         for name, value in other.settings.items():
@@ -65,6 +80,22 @@ class DataIdentity(BaseModel):
         yield "the model's settings", self.model_settings, other.model_settings
         yield "the train data", self.train, other.train
         yield "the validation data", self.validation, other.validation
+        yield "augment", "on" if self.augmented else "off", "on" if other.augmented else "off"
+        yield _SHARDS, self.shards, other.shards
+
+
+def _compared(settings: Settings, shuffle: str) -> Config:
+    values = settings.model_dump(mode="json") | {"shuffle": shuffle}
+    return {name: values[name] for name in TABLE if name not in _NOT_COMPARED}
+
+
+def _of_the_model(settings: Settings) -> Config:
+    return {MODEL_PREFIX + name: value for name, value in settings.model_dump(mode="json")["params"].items()}
+
+
+def _layout(train: Examples) -> str | None:
+    owners = zlib.crc32(json.dumps([file.host for file in train.files]).encode())
+    return f"{some(train.shard_sizes)} examples, from the files {owners:08x}" if train.shards else None
 
 
 class HeadIdentity(BaseModel):
@@ -131,17 +162,26 @@ def check_same_run(comparisons: Iterable[Comparison], folder: Path, continuing: 
         raise another_run(folder, found, can_continue=not differences(comparisons, continuing=True))
 
 
-def check_same_on_hosts(ours: DataIdentity, settings: Settings, cluster: Cluster) -> None:
-    also = {"epochs": settings.epochs, "batch_size": settings.batch_size}
-    everyone = cluster.gather([ours.model_dump(), also])
-    (first, first_also), addresses = everyone[0], cluster.hosts.addresses
-    for address, (theirs, their_also) in zip(addresses, everyone, strict=True):
-        comparisons = DataIdentity(**first).compared_with(DataIdentity(**theirs))
-        for name, one, other in (*comparisons, *((name, first_also[name], their_also[name]) for name in also)):
-            if one != other:
+def check_same_settings(settings: Settings, shuffle: str, quick: bool, cluster: Cluster) -> None:
+    """Before the hosts read their data together."""
+    values = _compared(settings, shuffle) | {"the model's settings": _of_the_model(settings)}
+    values |= {"epochs": settings.epochs, "batch_size": settings.batch_size, "check": "quick" if quick else "full"}
+    _check_same_on_hosts(values, cluster, "Every host needs the same settings.")
+
+
+def check_same_data(splits: dict[str, Examples], cluster: Cluster) -> None:
+    values = {f"the {split} data": splits[split].fingerprint if split in splits else None for split in SPLITS}
+    _check_same_on_hosts(values, cluster, "Every host needs all of the same data, or the setting sharded=true.")
+
+
+def _check_same_on_hosts(values: Config, cluster: Cluster, advice: str) -> None:
+    everyone, addresses = cluster.gather(json.loads(json.dumps(values))), cluster.hosts.addresses
+    for address, theirs in zip(addresses, everyone, strict=True):
+        for name, first in everyone[0].items():
+            if theirs.get(name) != first:
                 raise InputError(
-                    f"The hosts differ in {name}: {addresses[0]} has {one}, but {address} has {other}. "
-                    "Every host needs the same settings and all of the same data."
+                    f"The hosts differ in {name}: {addresses[0]} has {first}, but {address} has {theirs.get(name)}. "
+                    + advice
                 )
 
 

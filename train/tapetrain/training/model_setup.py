@@ -35,6 +35,7 @@ class UsersCode:
 
     model: Given = None
     callbacks: Any = None
+    augment: Any = None
     folder: Path | None = None
     keras_file: Path | None = None
 

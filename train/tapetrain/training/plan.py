@@ -1,11 +1,13 @@
 """The plan: what a job is about to do, as the rows that it prints."""
 
 import math
+from pathlib import PurePath
 from typing import Any
 
 from tapetrain.base import console
 from tapetrain.base.console import counted
 from tapetrain.data.examples import Examples
+from tapetrain.data.windows import Windows
 from tapetrain.models import fused_layers
 from tapetrain.training import recipe
 from tapetrain.training.trainer import Trainer
@@ -16,6 +18,10 @@ def plan(trainer: Trainer) -> dict[str, str]:
     by_default = trainer.settings.task == "auto" or "task" in trainer.description.recipe
     program, best = trainer.steps.program, trainer.best
     rows = {split: _split(examples) for split, examples in data.splits.items()}
+    if windows := Windows.of(trainer.settings):
+        rows["windows"] = str(windows)
+    if augmentation := trainer.runner.loader.augmentation:
+        rows["augment"] = f"{augmentation.name}, on each training example"
     for name, described in data.inputs.items():
         rows[f"input {name}"] = f"{described.shape} {described.dtype}{_origin(name, data.train.inputs[name].key)}"
     for name, head in trainer.scorer.heads.items():
@@ -82,11 +88,12 @@ def derived_settings(trainer: Trainer) -> dict[str, Any]:
 def _split(examples: Examples) -> str:
     if examples.held_out:
         return f"{len(examples):,} examples, held out of the training data"
-    files = examples.columns[0].paths
-    source = next(iter(files)).name if len(files) == 1 else f"{len(files):,} files"
-    size = console.size(sum(column.nbytes for column in examples.columns))
-    where = "held in memory" if examples.in_memory else "streamed from disk"
-    return f"{len(examples):,} examples in {source}, {size}, {where}"
+    files = examples.files
+    source = PurePath(files[0].path).name if len(files) == 1 else f"{len(files):,} files"
+    size = console.size(sum(column.nbytes for column in examples.stored))
+    read = "streamed from S3" if str(files[0].path).startswith("s3://") else "streamed from disk"
+    here = f"sharded as {console.some(examples.shard_sizes)}; this host has " if examples.shards else ""
+    return f"{len(examples):,} examples in {source}, {here}{size}, {'held in memory' if examples.in_memory else read}"
 
 
 def _origin(name: str, key: str) -> str:

@@ -12,8 +12,8 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.data import input_kinds
 from tapetrain.data.examples import Examples
-from tapetrain.data.order import Order
 from tapetrain.data.prepared import Data
+from tapetrain.data.samples import at_random
 from tapetrain.data.tasks import infer_heads, looks_like_counts
 from tapetrain.formats.columns import Column
 from tapetrain.settings import BUILT_IN_SETTINGS, MODEL_PREFIX, Settings
@@ -180,9 +180,10 @@ def _has_even_classes(head: Head) -> bool:
 
 
 def _sample(column: Column, examples: Examples) -> list[np.ndarray]:
-    count = min(len(examples), 256, max(2**24 // examples.example_bytes, 2))
-    rows = np.sort(examples.rows(Order(len(examples), "rows").examples(0, np.arange(count))))
-    return [column.take(row)[0] for row in rows[:, None]] if column.ragged else list(column.take(rows))
+    rows = at_random(examples, min(256, max(2**24 // examples.example_bytes, 2)))
+    return (
+        [examples.take(column, row)[0] for row in rows[:, None]] if column.ragged else list(examples.take(column, rows))
+    )
 
 
 def _between(value: Any, least: Any, most: Any) -> Any:

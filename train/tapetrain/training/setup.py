@@ -6,6 +6,7 @@ from tapetrain import keras_compat
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import keras
+from tapetrain.data.augmentation import augmentation_of
 from tapetrain.data.batching import automatic_limit, most_that_fit, plan_batching
 from tapetrain.data.loader import Loader
 from tapetrain.data.prepared import Data
@@ -46,13 +47,15 @@ def build_trainer(
     choices: Choices,
 ) -> Trainer:
     devices = find_devices(cluster.hosts, model_is_built=isinstance(code.model, keras.Model))
-    batching = plan_batching(settings, len(data.train), devices.replicas)
+    batching = plan_batching(settings, len(data.train), devices.replicas, shards=data.train.shard_sizes)
     timing = stages.timing(settings, batching, saved)
     version_1 = saved.run.model if saved and saved.run.model.began_in_version_1 else None
     with devices.scope():
         program = build_program(code, data, settings, batching, version_1)
         choice = optimizers.choose(program.model, settings, timing, as_under_fit=not version_1)
-        loader = Loader(data.train, program.format, data.order, batching)
+        if augmentation := augmentation_of(settings.augment, code.augment, code.folder, settings.seed):
+            augmentation.try_out(program.format, data.train)
+        loader = Loader(data.train, program.format, data.order, batching, augmentation)
         with keras_compat.with_optimizer(program.model, choice.optimizer):
             steps, scorer = _steps_and_scorer(program, choice, loader, data, devices, settings)
         served = _served(program, data)
@@ -69,8 +72,7 @@ def build_trainer(
         runner = Runner(steps, loader, scorer, cluster, settings, *every_step)
         model_identity = behaviour.identity_of(steps, served, scorer, best, choice, batching, code.keras_file)
     model_identity.began_in_version_1 = version_1 is not None
-    fingerprints = {split: examples.fingerprint for split, examples in data.splits.items()}
-    data_identity = DataIdentity.of(settings, data.order.shuffle, fingerprints)
+    data_identity = DataIdentity.of(settings, data.order.shuffle, data.splits, augmentation is not None)
     description = RunDescription(
         data=data_identity, model=model_identity, statistics=data.statistics, recipe=choices, stage=timing.stage
     )
@@ -143,7 +145,9 @@ def _fitted(loader: Loader, steps: Steps, settings: Settings, saved: Checkpoint 
     known_limit = saved and saved.state.micro_batch_limit
 
     def within(limit: int) -> Loader:
-        batching = plan_batching(settings, len(examples), devices.replicas, min(limit, known_limit or limit))
+        batching = plan_batching(
+            settings, len(examples), devices.replicas, min(limit, known_limit or limit), examples.shard_sizes
+        )
         return replace(loader, batching=batching)
 
     if network and network.rows:

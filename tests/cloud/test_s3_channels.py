@@ -1,0 +1,152 @@
+"""Channels that are read straight from S3, against the same files on disk."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import s3_server
+from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, read_epoch
+from support import command, prepared, save, table
+from tapetrain import InputError, JobError
+from tapetrain.storage import boto, s3
+
+
+@pytest.fixture
+def upload(bucket):
+    def upload(folder, prefix):
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            bucket.put_object(Key=prefix + path.relative_to(folder).as_posix(), Body=path.read_bytes())
+
+    return upload
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves the folder bucket/. Its next requests for a range meet the `mishaps`."""
+
+    class Handler(s3_server.Handler):
+        def do_GET(self):
+            mishap = server.mishaps.pop() if server.mishaps else None
+            if mishap == "broken body":
+                self.answer(206, 10**6)
+                self.close_connection = True
+            elif mishap:
+                self.answer(mishap, 0)
+            else:
+                super().do_GET()
+
+    server = s3_server.Server(Path.cwd(), handler=Handler)
+    server.mishaps = []
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(s3, "PAUSES", (0, 0, 0))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_folder_gives_the_epochs_of_the_local_one(upload, bucket, small_blocks, monkeypatch):
+    save("d/train/10 +é.npz", **table(30, seed=1))
+    np.savez_compressed("d/train/2.npz", **table(25))
+    Path("d/val").mkdir()
+    for key, array in table(9, seed=2).items():
+        np.save(f"d/val/{key}.npy", array)
+    save("d/.hidden/train.npz", X=[1])
+    upload("d", "data/")
+    bucket.put_object(Key="data/val/")
+    bucket.put_object(Key="data-old/train.npz", Body=b"a sibling")
+    pages, real = [], boto.client
+
+    def two_keys_a_page(*arguments):
+        client = real(*arguments)
+        event = "provide-client-params.s3.ListObjectsV2"
+        client.meta.events.register(event, lambda params, **_: pages.append(params.update(MaxKeys=2)))
+        return client
+
+    monkeypatch.setattr(boto, "client", two_keys_a_page)
+    data, local = prepared("s3://bucket/data"), prepared("d", shuffle="blocks", check="quick")
+    assert (len(pages), data.statistics) == (3, local.statistics)
+    assert_same_epochs(data, local)
+
+
+def test_an_object_that_is_replaced_or_deleted_is_named(bucket, from_disk):
+    bucket.put_object(Key="train.npz", Body=save("train.npz", **table()).read_bytes())
+    loader = loader_of(prepared("s3://bucket/train.npz"))
+    bucket.put_object(Key="train.npz", Body=save("train.npz", **table(seed=1)).read_bytes())
+    with pytest.raises(JobError, match=r"s3://bucket/train\.npz changed while"):
+        read_epoch(loader)
+    bucket.Object("train.npz").delete()
+    with pytest.raises(JobError, match=r"Cannot read s3://bucket/train\.npz: .*NoSuchKey"):
+        read_epoch(loader)
+
+
+@pytest.mark.parametrize(
+    ("uri", "message"),
+    [
+        ("s3://bucket/typo.npz", r"s3://bucket/typo\.npz holds no \.npz or \.npy file; it holds nothing"),
+        ("s3://absent/data", "Cannot read s3://absent/data: there is no such bucket"),
+        ("s3://", "no valid S3 URI"),
+        ("s3://bucket/text.npz", r"s3://bucket/text\.npz is not an \.npz archive"),
+        ("s3://bucket/empty.npz", r"s3://bucket/empty\.npz is not an \.npz archive: it is empty"),
+    ],
+)
+def test_mistakes(bucket, uri, message):
+    bucket.put_object(Key="text.npz", Body=b"text")
+    bucket.put_object(Key="empty.npz")
+    with pytest.raises(InputError, match=message):
+        prepared(uri)
+
+
+def test_throttling_and_broken_bodies_are_retried_but_not_for_ever(server, from_disk):
+    save("bucket/train.npz", X=table()["X"])
+    loader = loader_of(prepared("s3://bucket/train.npz", label_keys=[], shuffle="rows"), batch_size=40)
+    expected = read_epoch(loader)["X"]
+    server.mishaps += [503, "broken body", 500]
+    np.testing.assert_array_equal(read_epoch(loader)["X"], expected)
+    assert not server.mishaps
+    for mishaps, message in (["broken body"] * 4, "Connection broken"), ([403], "s3:GetObject"):
+        server.mishaps += mishaps
+        with pytest.raises(JobError, match=rf"Cannot read s3://bucket/train\.npz: .*{message}"):
+            read_epoch(loader)
+
+
+def test_a_server_that_ignores_the_etag_cannot_mix_two_versions(server, from_disk):
+    loader = loader_of(prepared(f"s3://{save('bucket/train.npz', **table())}"))
+    save("bucket/train.npz", **table(seed=1))
+    with pytest.raises(JobError, match="changed while"):
+        read_epoch(loader)
+
+
+def test_an_epoch_in_blocks_fetches_the_data_once_in_few_requests(server, from_disk):
+    path = save("bucket/train.npz", X=np.zeros((500, 10_000), np.float32))
+    loader = loader_of(prepared(f"s3://{path}", label_keys=[]), batch_size=100)
+    server.sent.clear()
+    reader = loader.reader()
+    reader.read(0, np.arange(500))
+    reader.read(1, np.arange(500))
+    reader.buffers._background.shutdown()  # It has begun a third epoch.
+    assert sum(server.sent) == 3 * 20_000_000
+    assert len(server.sent) < 3 * 10
+
+
+def test_a_killed_job_ends_as_an_unbroken_one_on_the_local_file(server, small_blocks, monkeypatch):
+    path = save("bucket/train.npz", **table(60))
+    assert_resumes_exactly(f"s3://{path}", monkeypatch, {"data": path, "shuffle": "blocks", "check": "quick"})
+
+
+def test_the_commands_take_a_uri(server, capsys):
+    path = save("bucket/data.npz", **table(classes=3))
+    results = []
+    for place in (path, f"s3://{path}"):
+        assert command("inspect", place, "--json") == 0
+        results.append(json.loads(capsys.readouterr().out)["heads"])
+    assert results[0] == results[1] != {}
+    job = ["--model", "mlp", "--model-units", "2", "--epochs", "1"]
+    assert command("train", "--train", place, "--test", place, "--output", "out", *job) == 0
+    assert command("predict", "out", place, "--output", "p.npz") == 0
+    capsys.readouterr()
+    assert command("evaluate", "out", place, "--json") == 0
+    accuracy = (np.load("p.npz")["y"].argmax(axis=1) == table(classes=3)["y"]).mean()
+    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(accuracy)

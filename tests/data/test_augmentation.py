@@ -1,0 +1,126 @@
+"""The augment function, against the same function applied by hand."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tapetrain
+from epochs import assert_resumes_exactly, loader_of, micro_batches, read_epoch
+from support import assert_all_close, command, objects, prepared, save, started, table, trained, weights_of
+from tapetrain import InputError
+from tapetrain.base.inputs import PADDING
+from tapetrain.data import augmentation
+from tapetrain.data.augmentation import Augmentation
+
+
+def jitter(example, rng):
+    return example | {"X": example["X"] + rng.normal(size=example["X"].shape).astype(np.float32)}
+
+
+def noise_by_example(data, epoch=0, seed=0, replicas=1, **options):
+    """The labels are the examples' numbers, and their inputs are zeros."""
+    loader = loader_of(data, replicas=replicas, augmentation=Augmentation(jitter, seed), **options)
+    parts = [read_epoch(loader, epoch, replica) for replica in range(replicas)]
+    x, y = (np.concatenate([part[name] for part in parts]) for name in ("X", "label y"))
+    return x[np.argsort(y)]
+
+
+def test_the_random_numbers_depend_only_on_the_seed_the_epoch_and_the_example(small_blocks, monkeypatch):
+    path = save("train.npz", X=np.zeros((50, 3)), y=np.arange(50))
+    expected = noise_by_example(prepared(path))
+    assert len(np.unique(expected)) == expected.size
+    monkeypatch.setattr(augmentation, "_BYTES_THAT_REPAY_THREADS", 0)
+    other_way = noise_by_example(prepared(path, shuffle="blocks"), replicas=3, batch_size=16, micro_batch_size=2)
+    np.testing.assert_array_equal(other_way, expected)
+    for changed in ({"epoch": 1}, {"seed": 1}):
+        assert not np.isin(noise_by_example(prepared(path), **changed), expected).any()
+
+
+def test_a_function_that_writes_in_place_leaves_the_data_alone_and_may_change_labels_and_weights():
+    def mirror(example, rng):
+        example["X"] *= -1
+        example["weights"] *= 2
+        return example | {"y": {"left": "right", "right": "left", "up": "upwards"}[example["y"].item()]}
+
+    arrays = {"X": np.arange(6, dtype=np.int8).reshape(3, 2), "y": ["left", "right", "up"], "weights": np.ones(3)}
+    loader = loader_of(prepared(arrays, shuffle=False), augmentation=Augmentation(mirror, 0))
+    for epoch in (0, 1):
+        x, y, weights = read_epoch(loader, epoch).values()
+        np.testing.assert_array_equal(x, -arrays["X"], strict=True)
+        assert (y.tolist(), weights.tolist()) == (["right", "left", "upwards"], [2, 2, 2])
+
+
+def test_examples_of_different_sizes_come_unpadded():
+    rows = [np.arange(1, size + 1) for size in (2, 4, 3)]
+    data = prepared({"X": objects(rows), "y": objects([-row for row in rows])}, shuffle=False)
+    backwards = Augmentation(lambda example, rng: {name: it[::-1] for name, it in example.items()}, 0)
+    (batch,) = micro_batches(loader_of(data, augmentation=backwards, padding=PADDING))
+    assert batch.inputs["X"].tolist() == [[2, 1, PADDING, PADDING], [4, 3, 2, 1], [3, 2, 1, PADDING]]
+    assert batch.labels["y"][2, :3].tolist() == [-3, -2, -1]
+
+
+def test_a_label_that_is_an_input_follows_it_unless_it_is_a_later_row():
+    arrays, double = {"X": np.arange(1.0, 5)}, Augmentation(lambda it, _: it | {"X": it["X"] * np.float32(2)}, 0)
+    same = read_epoch(loader_of(prepared(arrays, label_keys="X", shuffle=False), augmentation=double))
+    assert same["X"].tolist() == same["label X"].tolist() == [2, 4, 6, 8]
+    data = prepared(arrays, label_keys="X", shuffle=False, window=3, horizon=1)
+    assert read_epoch(loader_of(data, augmentation=double))["label X"].tolist() == [4]
+    negate = Augmentation(lambda it, _: it | {"X_label": -it["X_label"]}, 0)
+    assert read_epoch(loader_of(data, augmentation=negate))["label X"].tolist() == [-4]
+
+
+def test_only_training_examples_are_changed():
+    arrays, validation = table(), table(seed=1)
+    job = {"validation": validation, "normalize": False, "model_units": 3, "batch_size": 8}
+    run = trained("mlp", arrays, augment=lambda example, _: example | {"X": example["X"][::-1]}, **job)
+    expected = trained("mlp", arrays | {"X": arrays["X"][:, ::-1]}, **job)
+    assert_all_close(weights_of(run), weights_of(expected), 0)
+    assert run.state.history[0]["val_loss"] == expected.state.history[0]["val_loss"]
+
+
+def test_a_killed_job_resumes_exactly_and_not_without_its_function(monkeypatch):
+    assert_resumes_exactly(save("train.npz", **table()), monkeypatch, augment=jitter, micro_batch_size=3)
+    with pytest.raises(InputError, match="augment was on and is off"):
+        started("mlp", checkpoints="kept", model_units=3)
+
+
+def test_the_setting_names_a_file_for_inspect_and_the_dataset(capsys):
+    Path("changes.py").write_text(
+        "def zero(it, rng):\n    return it | {'X': it['X'] * 0}\ndef bad(it, rng):\n    1 / 0\n"
+    )
+    path = save("train.npz", **table())
+    assert not next(iter(tapetrain.dataset(path, augment="changes.py:zero")))[0].numpy().any()
+    assert command("inspect", path, "--augment", "changes.py:zero") == 0
+    assert command("inspect", path, "--augment", "changes.py:bad") == 2
+    assert "function bad failed: ZeroDivisionError: division by zero (at changes.py, line 4)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda it: it["x"], "failed: KeyError"),
+        (lambda it: it | {"X": it["X"] / 255}, r"changed 'X' from uint8 to float64. Keep its dtype"),
+        (lambda it: it | {"X": it["X"][1:]}, r"changed 'X' from the shape \(4,\) to \(3,\)"),
+        (lambda it: it | {"y": 0.5}, "changed 'y' from int64 to float64"),
+        (lambda it: it | {"y": "one"}, "changed 'y' from int64 to <U3"),
+        (lambda it: {"X": it["X"]}, "gave the keys 'X'. Return a dict of 'X', 'y'"),
+        (lambda it: None, "gave a NoneType"),
+    ],
+)
+def test_a_mistake_names_the_function_and_the_example(change, message):
+    def rare(example, rng):
+        return change(example) if example["y"] == 17 else example
+
+    data = prepared(save("train.npz", X=np.ones((20, 4), np.uint8), y=np.arange(20)))
+    with pytest.raises(InputError, match=rf"Row 17 of 'X' in train\.npz: the augment function rare {message}"):
+        read_epoch(loader_of(data, augmentation=Augmentation(rare, 0)))
+
+
+def test_randomness_from_elsewhere_gets_a_warning(capsys):
+    data = prepared(table())
+    Augmentation(jitter, 0).try_out(loader_of(data).format, data.train)
+    assert not capsys.readouterr().err
+    own = np.random.default_rng(0)
+    Augmentation(lambda it, _: jitter(it, own), 0).try_out(loader_of(data).format, data.train)
+    assert "gave two results for one example" in capsys.readouterr().err

@@ -1,0 +1,34 @@
+"""Where a job's data comes from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tapetrain.base.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class GivenArrays:
+    """A dict of arrays that Python gave in place of an archive."""
+
+    by_key: Mapping[str, Any]
+    argument: str
+
+    def __str__(self) -> str:
+        return f"the dict given as {self.argument}"
+
+
+Channel = Path | str | GivenArrays  # Text is an S3 URI, which a Path would mangle.
+
+
+def as_channel(value: Any, argument: str = "the data") -> Channel:
+    if isinstance(value, Mapping):
+        return GivenArrays(value, argument)
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(
+            f"{argument} is a {type(value).__name__}. Pass the path of an .npz file or of a folder, an s3:// URI, or a "
+            'dict of arrays such as {"X": x, "y": y}. Save data that does not fit in memory as shards, with np.savez.'
+        )
+    return value if isinstance(value, str) and value.startswith("s3://") else Path(value)

@@ -1,0 +1,119 @@
+"""Run the user's `augment` function on each training example, with random numbers of that example's own."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapetrain.base import console
+from tapetrain.base.errors import InputError, blaming
+from tapetrain.base.inputs import Batch, map_batches
+from tapetrain.base.names import serving_name
+from tapetrain.base.user_code import load_function
+from tapetrain.data import samples
+from tapetrain.data.examples import Examples
+from tapetrain.data.readers import BatchFormat
+from tapetrain.formats.columns import Column
+from tapetrain.storage.spans import in_threads
+
+Example = dict[str, np.ndarray]
+Augment = Callable[[Example, np.random.Generator], Mapping[str, Any]]
+_MOST_THREADS = 8
+# NumPy lets go of Python's lock only in long operations. On small arrays, threads would just queue for it.
+_BYTES_THAT_REPAY_THREADS = 2**16
+
+
+class _Entry(NamedTuple):
+    """One array of an example."""
+
+    column: Column
+    dtype: np.dtype  # As the function gets it.
+    targets: list[np.ndarray]  # The arrays of the batch that hold it.
+
+
+class Augmentation:
+    def __init__(self, function: Augment, seed: int) -> None:
+        self._function, self._seed = function, seed
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def applied(self, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int) -> Batch[np.ndarray]:
+        """The batch is what `BatchFormat.take` gave for these rows. It is changed in place."""
+        text = [name for name, it in batch.labels.items() if it.dtype.kind in "SU"]
+        batch.labels.update({name: batch.labels[name].astype(object) for name in text})  # A new label may be longer.
+        entries = _entries(batch, examples)
+        shapes = {name: entry.column.shapes(rows).tolist() for name, entry in entries.items()}
+
+        def augment(places: np.ndarray) -> None:
+            for place in places.tolist():
+                corners = {name: (place, *map(slice, it[place])) for name, it in shapes.items()}
+                self._change(entries, corners, int(rows[place]), epoch)
+
+        threads = min(os.cpu_count() or 1, _MOST_THREADS) if examples.example_bytes >= _BYTES_THAT_REPAY_THREADS else 1
+        in_threads(augment, np.array_split(np.arange(len(rows)), threads), threads)
+        batch.labels.update({name: batch.labels[name].astype(examples.labels[name].dtype.kind) for name in text})
+        return batch
+
+    def try_out(self, format: BatchFormat, examples: Examples) -> None:
+        """Find mistakes before training."""
+        rows = samples.first(examples, 4)
+        one, other = (self.applied(format.take(examples, rows), examples, rows, 0) for _ in range(2))
+        differs: list[bool] = []
+        map_batches(lambda *pair: differs.append(pair[0].tobytes() != pair[1].tobytes()), one, other)
+        if any(differs):
+            console.warn(
+                f"The augment function {self.name} gave two results for one example, so a run cannot be repeated or "
+                "resumed exactly. Draw all random numbers from its second argument."
+            )
+
+    def _change(self, entries: dict[str, _Entry], corners: dict[str, tuple], row: int, epoch: int) -> None:
+        example = {name: np.array(it.targets[0][corners[name]], it.dtype) for name, it in entries.items()}
+        shapes = {name: value.shape for name, value in example.items()}
+        try:
+            result = self._function(example, np.random.default_rng([self._seed, epoch, row]))
+        except (Exception, SystemExit):
+            with blaming(f"{self._where(entries, row)} failed"):
+                raise
+        if not isinstance(result, Mapping) or result.keys() != entries.keys():
+            found = f"the keys {console.some(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
+            raise InputError(f"{self._where(entries, row)} gave {found}. Return a dict of {console.some(entries)}.")
+        for name, entry in entries.items():
+            if fault := _fault(result[name], entry, shapes[name]):
+                raise InputError(f"{self._where(entries, row)} changed {name!r} {fault}")
+            for target in entry.targets:
+                target[corners[name]] = np.asarray(result[name])[()]
+
+    def _where(self, entries: dict[str, _Entry], row: int) -> str:
+        return f"{next(iter(entries.values())).column.locate(row)}: the augment function {self.name}"
+
+
+def _entries(batch: Batch[np.ndarray], examples: Examples) -> dict[str, _Entry]:
+    entries = {name: _Entry(it, it.fed_dtype, [batch.inputs[name]]) for name, it in examples.inputs.items()}
+    for name, values in batch.labels.items():
+        column = examples.labels[name]
+        if name in entries and entries[name].column is column:  # An autoencoder's label follows its input.
+            entries[name].targets.append(values)
+        else:
+            entries[f"{name}_label" if name in entries else name] = _Entry(column, column.dtype, [values])
+    if weights := examples.weights:
+        entries.setdefault(serving_name(weights.key), _Entry(weights, weights.dtype, [batch.weights]))
+    return entries
+
+
+def _fault(value: Any, entry: _Entry, shape: tuple[int, ...]) -> str | None:
+    array, dtype = np.asarray(value), entry.dtype
+    if array.shape != shape:
+        return f"from the shape {shape} to {array.shape}. Keep its shape: after a crop, pad or resize it back."
+    if dtype.kind in "SU" or not isinstance(value, np.ndarray | np.generic):  # A Python value has a kind, but no width.
+        fits = np.can_cast(array.dtype, dtype, "same_kind") or {array.dtype.kind, dtype.kind} == {"i", "u"}
+        fits = fits and (array.dtype.kind in "SU") == (dtype.kind in "SU")
+    else:
+        fits = array.dtype in (dtype, entry.column.dtype)
+    return None if fits else f"from {dtype} to {array.dtype}. Keep its dtype, with .astype({dtype.name!r})."
+
+
+def augmentation_of(setting: str | None, given: Augment | None, code: Path | None, seed: int) -> Augmentation | None:
+    """From the setting's FILE.py:FUNCTION, or from a function that Python gave."""
+    function = load_function(setting, code, "tapetrain_user_augment") if setting else given
+    return None if function is None else Augmentation(function, seed)

@@ -1,0 +1,69 @@
+"""What the checking pass finds out about a split, and how the findings of several hosts are merged."""
+
+from collections import Counter
+from functools import reduce
+
+import numpy as np
+from pydantic import BaseModel
+
+from tapetrain.base.heads import Label
+from tapetrain.base.inputs import InputStatistics
+
+MAX_CLASSES = 100_000
+
+
+class LabelStatistics(BaseModel):
+    counts: list[tuple[Label, int]] | None  # None past MAX_CLASSES different values.
+    whole: bool
+    integers: bool
+    # The rest describe the last axis, as in one-hot and multi-hot labels.
+    sums_to_one: bool
+    column_sums: list[float]
+    vectors: int
+    moments: InputStatistics | None = None  # Of numbers, for standardising a regression's targets.
+
+
+class Statistics(BaseModel):
+    """Kept in checkpoints, so that a resume need not read the data again."""
+
+    fingerprint: str
+    inputs: dict[str, InputStatistics] = {}
+    ranges: dict[str, tuple[int, int]] = {}  # The least and the greatest value of inputs that may be tokens.
+    labels: dict[str, LabelStatistics] = {}
+
+
+def merged(parts: list[Statistics]) -> Statistics:
+    return reduce(_of_both, parts)
+
+
+def _of_both(one: Statistics, other: Statistics) -> Statistics:
+    ends = {name: (*one.ranges.get(name, ()), *other.ranges.get(name, ())) for name in one.ranges | other.ranges}
+    return Statistics(
+        fingerprint=one.fingerprint,
+        inputs={name: _moments_of_both(it, other.inputs[name]) for name, it in one.inputs.items()},
+        ranges={name: (min(values), max(values)) for name, values in ends.items()},
+        labels={name: _labels_of_both(it, other.labels[name]) for name, it in one.labels.items()},
+    )
+
+
+def _labels_of_both(one: LabelStatistics, other: LabelStatistics) -> LabelStatistics:
+    counts = Counter(dict(one.counts or ())) + Counter(dict(other.counts or ()))
+    too_many = one.counts is None or other.counts is None or len(counts) > MAX_CLASSES
+    return LabelStatistics(
+        counts=None if too_many else sorted(counts.items()),
+        whole=one.whole and other.whole,
+        integers=one.integers,
+        sums_to_one=one.sums_to_one and other.sums_to_one,
+        column_sums=[ours + theirs for ours, theirs in zip(one.column_sums, other.column_sums, strict=False)],
+        vectors=one.vectors + other.vectors,
+        moments=one.moments and other.moments and _moments_of_both(one.moments, other.moments),
+    )
+
+
+def _moments_of_both(one: InputStatistics, other: InputStatistics) -> InputStatistics:
+    count = one.count + other.count
+    weight = other.count / max(count, 1)
+    (mean, variance), (other_mean, other_variance) = one.per_entry(), other.per_entry()
+    shift = other_mean - mean
+    variance = (1 - weight) * variance + weight * other_variance + weight * (1 - weight) * np.square(shift)
+    return InputStatistics(mean=(mean + weight * shift).tolist(), variance=variance.tolist(), count=count)

@@ -1,0 +1,49 @@
+"""Some of a column's examples, held in memory under their own row numbers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tapetrain.formats.columns import Column, places_by_value, put
+
+
+class Group(NamedTuple):
+    """Examples of one shape."""
+
+    rows: np.ndarray  # In rising order.
+    values: np.ndarray
+
+
+def read_groups(column: Column, rows: np.ndarray, dtype: np.dtype | None = None) -> list[Group]:
+    if not len(rows):
+        return []
+    if not column.ragged:
+        return [Group(rows, column.take(rows, dtype=dtype))]
+    shapes = column.shapes(rows)
+    padded, kinds = column.take(rows, dtype=dtype), np.unique(shapes, axis=0, return_inverse=True)[1]
+    corners: list[tuple] = [(places, *map(slice, shapes[places[0]])) for places in places_by_value(kinds.reshape(-1))]
+    return [Group(rows[corner[0]], padded[corner]) for corner in corners]
+
+
+class Held:
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
+        rows = np.concatenate([np.empty(0, np.int64), *(group.rows for group in groups)])
+        self._places = np.argsort(rows, kind="stable")  # In the groups, end to end.
+        self._rows, self._starts = rows[self._places], np.cumsum([0, *(len(group.rows) for group in groups)])
+
+    def take(self, rows: np.ndarray, fill: object, dtype: np.dtype) -> np.ndarray:
+        found = np.searchsorted(self._rows, rows)
+        assert np.array_equal(self._rows[found], rows), "only rows that are held can be taken"
+        if len(self.groups) == 1:
+            return self.groups[0].values.take(found, axis=0).astype(dtype, copy=False)
+        places = self._places[found]
+        owners = np.searchsorted(self._starts, places, side="right") - 1
+        parts = [
+            (it, self.groups[owners[it[0]]].values[places[it] - self._starts[owners[it[0]]]])
+            for it in places_by_value(owners)
+        ]
+        out = np.full((len(rows), *np.max([values.shape[1:] for _, values in parts], axis=0)), fill, dtype)
+        for wanted, values in parts:
+            put(out, wanted, values)
+        return out

@@ -1,0 +1,167 @@
+"""A piece: consecutive examples of one shape, and the place that they are read from."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tapetrain.base import slices
+from tapetrain.base.console import size
+from tapetrain.base.errors import InputError
+from tapetrain.formats import reading
+from tapetrain.formats.in_memory import MemberInMemory
+from tapetrain.formats.members import Array, Member, MemberElsewhere
+from tapetrain.formats.pickles import plain_examples, read_objects
+from tapetrain.formats.reading import StoredRows, read_array, read_rows
+
+MAX_EXAMPLE_BYTES = 10**9
+_MOST_READ_AT_ONCE = 2**25
+
+
+@dataclass(slots=True)
+class Piece:
+    member: Member
+    rows: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    first_row: int | None = 0  # Within the member; None if the member is one example.
+    source: np.ndarray | StoredRows | None = None  # None until a deflated or Fortran-order member is staged.
+    columns: slices.Index | None = None  # Those of the member's rows that a key names.
+    copied: bool = False  # Whether the source holds just these examples, verified, and not the member's own rows.
+
+    def __post_init__(self) -> None:
+        if self.source is None and self.is_here and not (self.member.deflated or self.member.fortran):
+            self.source = StoredRows(self.member.file, self.member.start + self.member.header_size)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def is_here(self) -> bool:
+        return not isinstance(self.member, MemberElsewhere)
+
+    @property
+    def slow(self) -> bool:
+        return isinstance(self.source, StoredRows) and self.source.file.slow
+
+    @property
+    def is_the_members_bytes(self) -> bool:
+        return not (self.copied or self.columns or self.member.deflated or self.member.fortran)
+
+    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
+        """Give all rows in order. What comes from the archive is verified on the way."""
+        if self.copied:
+            yield from self.scan_rows(range(self.rows))
+        elif self.first_row is None:
+            yield self._chosen(read_array(self.member)[None])
+        else:
+            yield from map(self._chosen, read_rows(self.member, scratch_dir))
+
+    def scan_rows(self, rows: range) -> Iterator[np.ndarray]:
+        step = max((_MOST_READ_AT_ONCE if self.slow else reading.CHUNK_BYTES) // self.row_bytes, 1)
+        for start in rows[::step]:
+            yield self.take(np.arange(start, min(start + step, rows.stop)))
+
+    def take(self, rows: np.ndarray, run: int | None = None) -> np.ndarray:
+        """With `run`, give that many consecutive rows from each of `rows` on."""
+        leading = (len(rows), run) if run else (len(rows),)
+        if isinstance(self.source, np.ndarray):
+            return take_from(self.source, rows, run).reshape(*leading, *self.shape)
+        assert self.source is not None, "a column is staged before it is read at random"
+        out = np.empty((*leading, *self.shape), self.dtype)
+        if self.copied or not self.columns:
+            self.source.read(rows, self.row_bytes, out, run or 1)
+            return out
+        # Whole rows are read, a bounded number at a time: they may be far wider than the columns that are kept.
+        whole_shape = self.member.shape[1:]
+        whole_bytes = math.prod(whole_shape) * self.dtype.itemsize
+        step = max(_MOST_READ_AT_ONCE // (whole_bytes * (run or 1)), 1)
+        for start in range(0, len(rows), step):
+            some, kept = rows[start : start + step], out[start : start + step]
+            whole = np.empty((len(some) * (run or 1), *whole_shape), self.dtype)
+            self.source.read(some, whole_bytes, whole, run or 1)
+            kept[...] = whole[self.columns].reshape(kept.shape)
+        return out
+
+    def _chosen(self, rows: np.ndarray) -> np.ndarray:
+        return (rows[self.columns] if self.columns else rows).reshape(-1, *self.shape)
+
+
+def take_from(array: np.ndarray, rows: np.ndarray, run: int | None) -> np.ndarray:
+    if run:
+        return np.moveaxis(sliding_window_view(array, run, axis=0), -1, 1)[rows]
+    # `take` is the faster, but would first copy an array that is not contiguous.
+    return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
+
+
+def pieces_of(array: Array) -> list[Piece]:
+    """Split an array into runs of examples of one shape. Only an object array is read for this."""
+    for member in array.members:
+        if member.fault:
+            raise InputError(f"{member} cannot be read: {member.fault}. Save the file again with np.savez.")
+    first = array.members[0]
+    if numbers := array.numbers:
+        for expected, (number, member) in enumerate(zip(numbers, array.members, strict=True), min(numbers[0], 1)):
+            if number != expected:
+                raise InputError(
+                    f"{member} stands where number {expected} should. Number the examples from 0 or 1, with no gaps."
+                )
+        pieces = [_one_example(member) for member in array.members]
+    elif not first.shape:
+        kind = "one pickled object, such as a dict" if first.dtype.hasobject else "a single value"
+        raise InputError(f"{first} is {kind}. Save an array with one row per example.")
+    elif isinstance(first, MemberInMemory):
+        pieces = _in_memory(first, plain_examples(first, first.values) if first.dtype.hasobject else first.values)
+    elif first.dtype.hasobject:
+        pieces = _in_memory(first, read_objects(first))
+    else:
+        pieces = [Piece(first, first.shape[0], first.shape[1:], first.dtype)]
+    return [_checked(piece) for piece in pieces if piece.rows]
+
+
+def _one_example(member: Member) -> Piece:
+    source = member.values[None] if isinstance(member, MemberInMemory) else None
+    return Piece(member, 1, member.shape, member.dtype, None, source, copied=source is not None)
+
+
+def _in_memory(member: Member, values: np.ndarray | list[np.ndarray]) -> list[Piece]:
+    runs = [value[None] for value in values] if isinstance(values, list) else [values]
+    return [Piece(member, len(run), run.shape[1:], run.dtype, row, run, copied=True) for row, run in enumerate(runs)]
+
+
+def _checked(piece: Piece) -> Piece:
+    where = piece.member if piece.rows > 1 or not piece.first_row else f"Row {piece.first_row} of {piece.member}"
+    if piece.dtype.kind not in "biufSU":
+        raise InputError(f"{where} has the type {piece.dtype}. Save real numbers, bools or text, one array per key.")
+    if not piece.row_bytes:
+        raise InputError(f"{where} has an empty example, of shape {piece.shape}. Leave it out.")
+    if piece.row_bytes > MAX_EXAMPLE_BYTES:
+        raise InputError(
+            f"{where} has examples of {size(piece.row_bytes)}; the limit is {size(MAX_EXAMPLE_BYTES)}. "
+            "The first axis must count the examples."
+        )
+    return piece
+
+
+def with_columns(piece: Piece, key: str) -> Piece:
+    """Keep only the columns that the key names, if it names any."""
+    if not (index := slices.index_of(key)):
+        return piece
+    stored = (piece.rows, *piece.shape)
+    if piece.first_row is None:
+        raise InputError(f"The key {key!r} names columns of numbered members. Save them as one array.")
+    try:
+        rows, *shape = np.empty((0, *piece.shape))[index].shape
+    except (IndexError, TypeError, ValueError) as error:
+        raise InputError(f"The key {key!r} does not fit {piece.member}, of shape {stored}: {error}.") from None
+    if rows or not all(shape):
+        raise InputError(f"The key {key!r} must keep every row and some columns of {piece.member}, of shape {stored}.")
+    source = piece.source[index] if isinstance(piece.source, np.ndarray) else piece.source
+    return replace(piece, shape=tuple(shape), source=source, columns=index)

@@ -1,0 +1,34 @@
+"""Take rows from a scan, which needs no scratch copy and verifies checksums."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+class Scanned:
+    def __init__(self, chunks: Iterator[np.ndarray], rows: range) -> None:
+        """The chunks hold these rows, in order."""
+        self._scan, self._end = chunks, rows.stop
+        self._chunks: list[np.ndarray] = []
+        self._starts = [rows.start]  # The first row of each chunk, and of the next one.
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """The rows are in rising order and of one shape. No later call asks for one before the first of them."""
+        self._forget_before(rows[0])
+        while self._starts[-1] <= rows[-1]:
+            self._chunks.append(chunk := next(self._scan))
+            self._starts.append(self._starts[-1] + len(chunk))
+            self._forget_before(rows[0])
+        if self._starts[-1] == self._end:
+            self.finish()
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        return np.concatenate([self._chunks[it][rows[owners == it] - self._starts[it]] for it in np.unique(owners)])
+
+    def finish(self) -> None:
+        """A checksum is compared only after the last chunk."""
+        for _ in self._scan:
+            pass
+
+    def _forget_before(self, row: int) -> None:
+        while self._chunks and self._starts[1] <= row:
+            del self._chunks[0], self._starts[0]

@@ -1,0 +1,41 @@
+"""Clients for AWS, and which of its errors pass. The usual configuration applies, AWS_ENDPOINT_URL included."""
+
+import functools
+import os
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+_THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException", "SlowDown")
+_DENIED = ("AccessDenied", "AccessDeniedException", "403")
+
+
+@functools.cache
+def session() -> boto3.Session:
+    """One for all clients, so that a profile asks for its MFA code once."""
+    return boto3.Session()
+
+
+def client(service: str, connections: int = 10) -> Any:
+    # boto3 reads only AWS_DEFAULT_REGION, while the AWS CLI prefers AWS_REGION.
+    region = os.environ.get("AWS_REGION") or None
+    config = Config(retries={"mode": "standard"}, max_pool_connections=connections)
+    return session().client(service, region, config=config)
+
+
+def error_code(error: Exception) -> str:
+    return error.response.get("Error", {}).get("Code", "") if isinstance(error, exceptions.ClientError) else ""
+
+
+def is_denied(error: Exception) -> bool:
+    return error_code(error) in _DENIED
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same call may well succeed a little later."""
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return error_code(error) in _THROTTLED or status >= 500 or status == 429
+    return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError)

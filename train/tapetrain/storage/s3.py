@@ -1,0 +1,148 @@
+"""Objects in S3, read by byte range with no local copy."""
+
+import io
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from botocore import exceptions
+from urllib3.exceptions import HTTPError
+
+from tapetrain.base.errors import InputError, JobError
+from tapetrain.storage import boto
+from tapetrain.storage.spans import read_in_spans
+
+T = TypeVar("T")
+PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)  # Seconds between tries, beyond boto3's own: a long job outlasts a hiccup.
+_PAUSES_AT_FIRST_CONTACT = 2  # A wrong address should be told soon.
+_MOST_REQUESTS = 32
+_WIDEST_GAP = 2**16  # Fetching this much for nothing is quicker than another request.
+_SPAN_BYTES, _HEADER_BUFFER, _STREAM_BUFFER = 2**22, 2**15, 2**25
+_requests = threading.BoundedSemaphore(_MOST_REQUESTS)
+
+
+def split(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+class S3File:
+    """An object as it was when it was listed: every request names its ETag."""
+
+    slow = True
+
+    def __init__(self, client: Any, uri: str, size: int, version: str) -> None:
+        self._client, self.path, self.size, self.version = client, uri, size, version
+
+    def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+        read_in_spans(self._span, offsets, lengths, out, widest_gap=_WIDEST_GAP, span_bytes=_SPAN_BYTES)
+
+    @contextmanager
+    def open(self, start: int = 0, prefetch: int = 0) -> Iterator[BinaryIO]:
+        yield io.BufferedReader(_Stream(self, start, start + prefetch), min(prefetch, _STREAM_BUFFER) or _HEADER_BUFFER)
+
+    def _span(self, start: int, stop: int) -> bytes:
+        bucket, key = split(self.path)
+
+        def get() -> bytes:
+            with _requests:
+                answer = self._client.get_object(
+                    Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", IfMatch=self.version
+                )
+                with answer["Body"]:
+                    if answer["ETag"].strip('"') != self.version.strip('"'):  # Not every server heeds IfMatch.
+                        raise _changed(self.path)
+                    return answer["Body"].read()
+
+        with _naming(self.path):
+            content = _retried(get, PAUSES)
+        if len(content) != stop - start:
+            raise JobError(f"Cannot read {self.path}: asked for {stop - start:,} bytes, and got {len(content):,}.")
+        return content
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: S3File, position: int, expected_end: int) -> None:
+        self._file, self._position, self._expected_end = file, position, expected_end
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._file.size)[whence] + offset, 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = self._expected_end if self._position < self._expected_end else self._file.size
+        count = max(min(len(buffer), end - self._position), 0)
+        self._file.read_ranges([self._position], [count], np.frombuffer(buffer, np.uint8)[:count])
+        self._position += count
+        return count
+
+
+def find_objects(uri: str) -> S3File | dict[str, S3File]:
+    """Give the object that a URI names. If it names a folder, give every object below it, by the rest of its key."""
+    bucket, key = split(uri)
+    prefix, pauses = key and key.removesuffix("/") + "/", PAUSES[:_PAUSES_AT_FIRST_CONTACT]
+    with _naming(uri):
+        client = boto.client("s3", _MOST_REQUESTS)
+        if key != prefix and (head := _retried(lambda: _head(client, bucket, key), pauses)):
+            return S3File(client, uri, head["ContentLength"], head["ETag"])
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        listed = _retried(lambda: [it for page in pages for it in page.get("Contents", ())], pauses)
+    return {
+        it["Key"].removeprefix(prefix): S3File(client, f"s3://{bucket}/{it['Key']}", it["Size"], it["ETag"])
+        for it in listed
+        if not it["Key"].endswith("/")  # The console's marker of a folder.
+    }
+
+
+def _head(client: Any, bucket: str, key: str) -> dict[str, Any] | None:
+    try:
+        return client.head_object(Bucket=bucket, Key=key)
+    except exceptions.ClientError as error:
+        if boto.is_passing(error):
+            raise
+        return None  # This answer has no body. If something is wrong, the listing says what.
+
+
+def _retried(call: Callable[[], T], pauses: tuple[float, ...]) -> T:
+    for pause in pauses:
+        try:
+            return call()
+        except Exception as error:
+            if not (boto.is_passing(error) or isinstance(error, HTTPError)):  # A body that breaks under TLS.
+                raise
+        time.sleep(pause)
+    return call()
+
+
+@contextmanager
+def _naming(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        code = boto.error_code(error)
+        if code in ("PreconditionFailed", "InvalidRange"):
+            raise _changed(uri) from None
+        if code == "NoSuchBucket":
+            raise InputError(f"Cannot read {uri}: there is no such bucket.") from None
+        said = (error.response.get("Error", {}).get("Message") or code).rstrip(".")
+        advice = " Reading needs s3:GetObject, and a folder also s3:ListBucket." if boto.is_denied(error) else ""
+        raise JobError(f"Cannot read {uri}: {said} ({code}).{advice}") from None
+    except exceptions.NoCredentialsError:
+        raise JobError(f"Cannot read {uri}: no AWS credentials were found. Run `aws configure`.") from None
+    except exceptions.ParamValidationError:
+        raise InputError(f"{uri} is no valid S3 URI. Write s3://BUCKET/KEY.") from None
+    except (exceptions.BotoCoreError, HTTPError) as error:
+        raise JobError(f"Cannot read {uri}: {str(error).rstrip('.')}.") from None
+
+
+def _changed(uri: str) -> JobError:
+    return JobError(f"{uri} changed while the job was reading it. Keep data unchanged during a run.")
