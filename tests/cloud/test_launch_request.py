@@ -121,8 +121,9 @@ def test_the_volume_holds_the_data_and_its_scratch_space(request_of, monkeypatch
     np.savez_compressed("small.npz", X=np.zeros((100, 250), np.float32), y=np.arange(100) % 2)
     monkeypatch.setattr(staging, "MEMORY_BYTES", 1000)
     monkeypatch.setattr(volume, "_MARGIN", 1e6)  # A kilobyte counts as a gigabyte.
-    request = request_of("--train", "small.npz", "--input-mode", "FastFile")
-    assert request["ResourceConfig"]["VolumeSizeInGB"] == 30 + 100
+    for shuffle, inflated in (("rows", 100), ("blocks", 0)):  # Blocks are inflated in place.
+        request = request_of("--train", "small.npz", "--input-mode", "FastFile", "--shuffle", shuffle)
+        assert request["ResourceConfig"]["VolumeSizeInGB"] == 30 + inflated
 
 
 @pytest.mark.parametrize(

@@ -225,6 +225,27 @@ def test_a_kill_then_a_stop_on_one_host_then_a_resume_on_another_number(alone):
     assert_equals_one_device("host1", alone)
 
 
+def test_unequal_and_empty_shards_equal_one_host_and_resume_only_on_the_same_shards():
+    arrays = table(49, classes=3)
+    by_class = np.argsort(arrays["y"])  # So that no host sees every class.
+    for name, rows in {"shard2/a.npz": by_class[:30], "shard0/b.npz": by_class[30:]}.items():
+        save(name, **{key: array[rows] for key, array in arrays.items()})
+    Path("shard1").mkdir()
+    job = {"batch_size": "full", "micro_batch_size": 7, "validation": None, "validation_split": 0.2}
+    alone = trained(worker.build, {key: array[by_class] for key, array in arrays.items()}, **JOB | job)
+
+    def on_shards(order):
+        return {index: job | {"sharded": True, "train": f"shard{it}"} for index, it in enumerate(order)}
+
+    codes, logs = on_hosts(3, environments={2: {"MISHAP": "SIGKILL", "MISHAP_AT": "6"}}, jobs=on_shards("012"))
+    assert codes == [1, 1, -9]
+    codes, logs = on_hosts(3, jobs=on_shards("210"))
+    assert (codes, "resumes only on the same shards" in logs[0]) == ([2, 2, 2], True)
+    codes, logs = on_hosts(3, jobs=on_shards("012"))
+    assert (codes, "Resuming from step 1" in logs[0]) == ([0, 0, 0], True)
+    assert_equals_one_device("host1", alone)
+
+
 def test_a_non_finite_step_on_one_host_is_skipped_by_all_and_all_stop_early(alone):
     job = {"patience": 1, "monitor": "val_accuracy", "lr": 0, "epochs": 9}
     assert on_hosts(2, job, {1: {"MISHAP": "nan", "MISHAP_AT": "2"}})[0] == [0, 0]
