@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-processes lint bench gpu-check image image-test push package-test
+.PHONY: install demo test test-processes test-sanitized lint bench gpu-check image image-test push package-test
 
 install: .venv/.installed
 
@@ -18,6 +18,9 @@ test: install
 
 test-processes: install
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m processes
+
+test-sanitized: install
+	tests/sanitized.sh $(BIN)/python
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import resource
 import statistics
 import sys
 import tempfile
@@ -29,6 +30,28 @@ class Job:
         return epoch["seconds"] / epoch["examples"]
 
 
+class ColdJob(Job):
+    """Its file is dropped from the page cache before each epoch."""
+
+    def __call__(self) -> float:
+        from tapetrain.base.runtime import keras
+
+        read_before = []
+
+        def drop(*_: object) -> None:
+            evict(self.path)
+            read_before.append(_bytes_from_disk())
+
+        seconds = Job(self.model, self.path, callbacks=[keras.callbacks.LambdaCallback(drop)], **self.settings)()
+        if _bytes_from_disk() - read_before[-1] < self.path.stat().st_size / 2:
+            sys.exit(f"{self.path} was not read from a disk. Set TMPDIR to a folder on one.")
+        return seconds
+
+
+def _bytes_from_disk() -> int:
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
 def compare(
     title: str,
     amount: int,
@@ -41,6 +64,7 @@ def compare(
     """Warm each contender up, then run them one after another, since a shared machine's speed drifts.
 
     A peer's call does `amount` units of work. A job does `per_example` of them for each example.
+    A peer may have a shorter `warm_up`. The ratios are taken within each round.
     """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     has_jobs = any(isinstance(work, Job) for work in contenders.values())
@@ -48,7 +72,7 @@ def compare(
         for name, work in contenders.items():
             # A job sets TensorFlow's seed, which empties the cache of compiled functions.
             if not isinstance(work, Job) and (has_jobs or not round_number):
-                work()
+                getattr(work, "warm_up", work)()
             untimed()
             began = time.perf_counter()
             if isinstance(work, Job):
@@ -60,11 +84,16 @@ def compare(
     ours = [name for name in contenders if name.startswith("tapetrain")]
     print(f"\n{title}\n  {unit + ' per second':<44}{'median':>10}{'least':>10}{'most':>10}  tapetrain's ratio")
     for name, values in rates.items():
-        ratios = "" if name in ours else ", ".join(f"{medians[own] / medians[name]:.2f}x" for own in ours)
+        ratios = "" if name in ours else ", ".join(_ratio(rates[own], values) for own in ours)
         figures = "".join(
             f"{value:>10,.{0 if value > 99 else 2}f}" for value in (medians[name], min(values), max(values))
         )
         print(f"  {name:<44}{figures}  {ratios}", flush=True)
+
+
+def _ratio(ours: list[float], theirs: list[float]) -> str:
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def evict(path: Path) -> None:

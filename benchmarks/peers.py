@@ -2,6 +2,8 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -14,14 +16,18 @@ layers = keras.layers
 HEADS = {"root": 168, "vowel": 11, "consonant": 7}
 
 
-def lstm() -> keras.Model:
+def lstm(kind: type = layers.LSTM) -> keras.Model:
     blocks = [
         layer
         for sequences in (True, False)
-        for layer in (layers.LSTM(32, return_sequences=sequences), layers.Dropout(0.2), layers.BatchNormalization())
+        for layer in (kind(32, return_sequences=sequences), layers.Dropout(0.2), layers.BatchNormalization())
     ]
     top = [layers.Dense(32, "relu"), layers.Dropout(0.2), layers.Dense(1, "sigmoid")]
     return keras.Sequential([keras.Input((100, 16)), *blocks, *top])
+
+
+def gru() -> keras.Model:
+    return lstm(layers.GRU)
 
 
 def mlp() -> keras.Model:
@@ -38,13 +44,28 @@ def cnn(side: int | None = 32, heads: dict[str, int] = HEADS) -> keras.Model:
     return keras.Model(image, {name: layers.Dense(units, "softmax", name=name)(x) for name, units in heads.items()})
 
 
+@dataclass
+class Fit:
+    model: keras.Model
+    x: np.ndarray
+    y: Any
+    batch_size: int
+
+    def __call__(self) -> None:
+        self.model.fit(self.x, self.y, self.batch_size, verbose=0)
+
+    def warm_up(self) -> None:
+        x, y = keras.tree.map_structure(lambda array: array[: 64 * self.batch_size], (self.x, self.y))
+        self.model.fit(x, y, self.batch_size, verbose=0)
+
+
 def keras_fits(
     build: Callable[[], keras.Model], x: np.ndarray, y: Any, batch_size: int = 64, **adam: Any
 ) -> dict[str, Work]:
     """`fit` as it comes, and with each of its accelerators."""
     loss = "sparse_categorical_crossentropy" if isinstance(y, dict) else "binary_crossentropy"
     metrics = {name: ["accuracy"] for name in y} if isinstance(y, dict) else ["accuracy"]
-    recurrent_on_gpu = build is lstm and tf.config.list_logical_devices("GPU")
+    recurrent_on_gpu = build in (lstm, gru) and tf.config.list_logical_devices("GPU")
     variants = {
         "fit": {},
         "fit, steps_per_execution": {"steps_per_execution": 64},
@@ -58,11 +79,11 @@ def keras_fits(
     for name, options in variants.items():
         model = build()
         model.compile(keras.optimizers.Adam(**adam), loss, metrics=metrics, **options)
-        fits[name] = lambda model=model: model.fit(x, y, batch_size, verbose=0)
+        fits[name] = Fit(model, x, y, batch_size)
     return fits
 
 
-def pytorch(kind: str, x: np.ndarray, y: np.ndarray) -> dict[str, Work]:
+def pytorch(build: Callable[[], keras.Model], x: np.ndarray, y: np.ndarray) -> dict[str, Work]:
     """Nothing where PyTorch is not installed."""
     if not importlib.util.find_spec("torch"):
         return {}
@@ -82,7 +103,7 @@ def pytorch(kind: str, x: np.ndarray, y: np.ndarray) -> dict[str, Work]:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dense = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
-    model = (Recurrent() if kind == "lstm" else dense).to(device)
+    model = (Recurrent() if build is lstm else dense).to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     inputs, labels = torch.tensor(x, device=device), torch.tensor(y[:, None], dtype=torch.float32, device=device)
 
@@ -97,6 +118,25 @@ def pytorch(kind: str, x: np.ndarray, y: np.ndarray) -> dict[str, Work]:
         return right.item()
 
     return {"PyTorch": epoch}
+
+
+def layer_alone(
+    layer: keras.Layer, x: tf.Tensor, repeats: int, traced_in: AbstractContextManager | None = None, xla: bool = False
+) -> Work:
+    """The outputs, and the gradients of the inputs and the weights."""
+    if not layer.built:
+        layer.build(x.shape)
+
+    @tf.function(jit_compile=xla)
+    def gradients(inputs: tf.Tensor) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            loss = tf.reduce_sum(layer(inputs, training=True))
+        return tape.gradient(loss, [inputs, *layer.trainable_variables])
+
+    with traced_in or nullcontext():
+        traced = gradients.get_concrete_function(x)
+    return lambda: [traced(x)[-1].numpy() for _ in range(repeats)]
 
 
 def eager_by_example(model: keras.Model, images: list[np.ndarray], y: np.ndarray) -> Work:

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import keras
@@ -21,11 +22,12 @@ import tensorflow as tf
 
 import peers
 import tapetrain
-from harness import TAPETRAIN, Job, compare, evict
+from harness import TAPETRAIN, ColdJob, Job, Work, compare, evict
 from tapetrain import demo
 from tapetrain.data.order import Order
+from tapetrain.models.fused_layers import fused
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 STREAMED_BYTES = 260 * 10**6  # More than a job holds in memory.
 RANDOM = np.random.default_rng(0)
 
@@ -36,23 +38,50 @@ def binary(folder: Path, *shape: int, name: str = "data.npz") -> tuple[Path, np.
     return folder / name, x, y
 
 
-def both_ways(folder: Path, title: str, build: Callable[[], keras.Model], *shape: int) -> None:
-    path, x, y = binary(folder, *shape)
-    large = binary(folder, STREAMED_BYTES // x[0].nbytes, *shape[1:], name="large.npz")[0]
-    ours = {
-        "tapetrain, held in memory": Job(build, path, metrics="accuracy"),
-        "tapetrain, streamed": Job(build, large, metrics="accuracy"),
-    }
-    others = peers.keras_fits(build, x, y) | peers.pytorch(build.__name__, x, y)
-    compare(title, len(x), "examples", ours | others, ROUNDS)
+def from_disk(folder: Path, build: Callable[[], keras.Model]) -> dict[str, Job]:
+    shape = build().input_shape[1:]
+    path = binary(folder, STREAMED_BYTES // (4 * math.prod(shape)), *shape, name="large.npz")[0]
+    return {"tapetrain, from disk": ColdJob(build, path, metrics="accuracy")}
+
+
+def recurrent(folder: Path, build: Callable[[], keras.Model], others: Callable[..., dict[str, Work]]) -> None:
+    _, x, y = binary(folder, 8192, 100, 16)
+    title = f"Two-layer {build.__name__.upper()}, batch 64, 100 steps x 16 features"
+    compare(title, len(x), "examples", from_disk(folder, build) | others(build, x, y), ROUNDS)
 
 
 def lstm(folder: Path) -> None:
-    both_ways(folder, "Two-layer LSTM, batch 64, 100 steps x 16 features", peers.lstm, 8192, 100, 16)
+    recurrent(folder, peers.lstm, peers.keras_fits)
+
+
+def lstm_pytorch(folder: Path) -> None:
+    """In one process, and so with the same settings of the allocator."""
+    recurrent(folder, peers.lstm, peers.pytorch)
+
+
+def gru(folder: Path) -> None:
+    recurrent(folder, peers.gru, peers.keras_fits)
+
+
+def units(_folder: Path) -> None:
+    """Whether the native kernel is the faster at every size."""
+    for kind, size in product((keras.layers.LSTM, keras.layers.GRU), (32, 128, 512)):
+        layer, x = kind(size, return_sequences=True), tf.random.normal((64, 50, size))
+        repeats = max(2**16 // size**2, 1)
+        contenders = {
+            "tapetrain's kernel": peers.layer_alone(layer, x, repeats, fused([layer])),
+            "Keras's loop": peers.layer_alone(layer, x, repeats),
+            "Keras's loop, XLA": peers.layer_alone(layer, x, repeats, xla=True),
+        }
+        title = f"One {kind.__name__} of {size} units and features, forward and backward, batch 64, 50 steps"
+        compare(title, len(x) * repeats, "examples", contenders, ROUNDS)
 
 
 def mlp(folder: Path) -> None:
-    both_ways(folder, "MLP 32-64-64-1, batch 64", peers.mlp, 262_144, 32)
+    path, x, y = binary(folder, 262_144, 32)
+    ours = {"tapetrain, held in memory": Job(peers.mlp, path, metrics="accuracy")} | from_disk(folder, peers.mlp)
+    others = peers.keras_fits(peers.mlp, x, y) | peers.pytorch(peers.mlp, x, y)
+    compare("MLP 32-64-64-1, batch 64", len(x), "examples", ours | others, ROUNDS)
 
 
 def cnn(folder: Path) -> None:
@@ -243,6 +272,9 @@ CASES = {
     case.__name__: case
     for case in (
         lstm,
+        lstm_pytorch,
+        gru,
+        units,
         mlp,
         cnn,
         accumulation,

@@ -51,6 +51,7 @@ class Case:
 
     def natively(self):
         with fused(keras_compat.all_layers(self.layer)):
+            assert any("inner_loop" in vars(it) for it in keras_compat.all_layers(self.layer))
             return self.by_keras()
 
 
@@ -163,10 +164,13 @@ def test_shapes_that_do_not_fit_are_an_error(kernels):
         ({"recurrent_dropout": 0.1}, "recurrent_dropout"),
         ({"reset_after": False}, "reset_after=False"),
         ({"dtype": "mixed_bfloat16"}, "precision"),
+        ({"units": 513}, "size"),
+        ({"units": 200}, "short sequences"),
     ],
 )
 def test_other_layers_are_left_to_keras_and_the_plan_says_why(options, reason):
-    layer = layers.GRU(2, name="mine", **options)
+    layer = layers.GRU(**{"units": 2, "name": "mine", "recurrent_initializer": "zeros", **options})
+    layer.build((None, 3, 2))
     with fused([layer]):
         assert "inner_loop" not in vars(layer)
     assert fused_layers.describe([layer]) == f"'mine' on standard operations, for its {reason}"

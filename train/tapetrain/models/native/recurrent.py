@@ -3,6 +3,7 @@
 Keras runs a loop of small operations for each time step; the kernel does a whole sequence in one.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,9 @@ from tapetrain.base.runtime import keras, tf
 from tapetrain.models import masked_steps
 from tapetrain.models.native import library
 from tapetrain.models.native.gradients import second_gradients, shaped_like
+
+_MOST_UNITS = 512  # Beyond that, Keras's large matrix products are the faster.
+_UNITS_A_STEP_REPAYS = 64  # Each call lays the weights out anew.
 
 
 def obstacle(layer: keras.layers.LSTM | keras.layers.GRU) -> str | None:
@@ -23,8 +27,16 @@ def obstacle(layer: keras.layers.LSTM | keras.layers.GRU) -> str | None:
         "dropout with implementation=1": cell.dropout and cell.implementation == 1,
         "reset_after=False": not getattr(cell, "reset_after", True),
         "precision": cell.compute_dtype != "float32",
+        "size": cell.units > _MOST_UNITS,
+        "short sequences": _steps_of(layer) * _UNITS_A_STEP_REPAYS < cell.units,
     }
     return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def _steps_of(layer: keras.layers.RNN) -> float:
+    built = layer.get_build_config() or {}
+    shape = built.get("input_shape") or built.get("shapes_dict", {}).get("sequences_shape")
+    return (shape and shape[1]) or math.inf
 
 
 def time_loop(
