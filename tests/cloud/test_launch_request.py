@@ -11,7 +11,7 @@ import pytest
 
 from cloud.cloud_support import IMAGE, JOB, uris
 from support import command, save, table
-from tapetrain.cloud import volume
+from tapetrain.cloud import instances, volume
 from tapetrain.cloud.sources import Source
 from tapetrain.formats import staging
 from tapetrain.settings import parse_settings
@@ -115,8 +115,9 @@ def test_the_volume_holds_the_data_and_its_scratch_space(request_of, monkeypatch
     with open("large.npz", "wb") as file:
         file.truncate(100 * 10**9)
     sources = {"train": Source("s3://bucket/x/", {"large.npz": Path("large.npz")})}
-    assert volume.measure(sources, 50 * 10**9, "File", None) == (150 * 10**9, 30 + 165)
-    assert volume.measure(sources, 50 * 10**9, "FastFile", None) == (50 * 10**9, 30 + 55)
+    scratch = volume.Scratch(50 * 10**9, 50 * 10**9)
+    assert volume.measure(sources, scratch, "File", None) == (150 * 10**9, 30 + 165)
+    assert volume.measure(sources, scratch, "FastFile", None) == (50 * 10**9, 30 + 55)
 
     np.savez_compressed("small.npz", X=np.zeros((100, 250), np.float32), y=np.arange(100) % 2)
     monkeypatch.setattr(staging, "MEMORY_BYTES", 1000)
@@ -124,6 +125,22 @@ def test_the_volume_holds_the_data_and_its_scratch_space(request_of, monkeypatch
     for shuffle, inflated in (("rows", 100), ("blocks", 0)):  # Blocks are inflated in place.
         request = request_of("--train", "small.npz", "--input-mode", "FastFile", "--shuffle", shuffle)
         assert request["ResourceConfig"]["VolumeSizeInGB"] == 30 + inflated
+
+
+def test_data_is_refused_for_its_scratch_space_only_if_the_job_cannot_do_without(monkeypatch, capsys):
+    np.savez_compressed("small.npz", X=np.zeros((100, 250), np.float32), y=np.arange(100) % 2)
+    monkeypatch.setattr(staging, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(instances, "own_disk_gb", lambda _: 5e-5)  # Half of what inflating takes.
+    assert command(*DRY, "--train", "small.npz", "--shuffle", "rows") == 2
+    assert "has a fixed disk" in capsys.readouterr().err
+    assert command(*DRY, "--train", "small.npz") == 0
+
+
+def test_windows_and_sliced_keys_give_the_same_metrics_for_local_data_and_for_a_uri(request_of):
+    save("series.npz", data=table(50)["X"])
+    flags = ("--window", 4, "--horizon", 1, "--input-keys", "data", "--label-keys", "data[:, -1],data[:, 0]")
+    flags += ("--validation-split", 0.2, "--test", "s3://bucket/test/")
+    assert patterns(request_of(*flags)) == patterns(request_of(*flags, "--train", "series.npz"))
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ def test_data_in_s3_is_measured_with_what_inflating_it_needs(bucket, calls, monk
     monkeypatch.setattr(volume, "_MARGIN", 1e4)  # 100 kB count as a gigabyte.
     assert command(*LAUNCH, "--train", "s3://bucket/data/") == 0
     assert sent(calls, "CreateTrainingJob")[0]["ResourceConfig"]["VolumeSizeInGB"] == 30 + 20
+    assert command(*LAUNCH, "--train", "s3://bucket/data/", "--shuffle", "blocks") == 0  # Inflated in place.
+    assert sent(calls, "CreateTrainingJob")[1]["ResourceConfig"]["VolumeSizeInGB"] == 30
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,7 @@ def test_data_in_s3_is_measured_with_what_inflating_it_needs(bucket, calls, monk
     [
         (("--train", "s3://bucket/typo/"), "There is no .npz or .npy file under s3://bucket/typo/"),
         (("--train", "s3://bucket/torn/"), "s3://bucket/torn/0.npz is not a whole .npz"),
+        (("--test", "s3://bucket/torn/", "--shuffle", "blocks"), "s3://bucket/torn/0.npz is not a whole .npz"),
         (("--train", "s3://other/data/"), "There is no bucket other"),
         (("--resume-from", "s3://bucket/torn/"), "has no checkpoint to resume from"),
         (("--code", "s3://bucket/torn", "--model", "net.py:build"), "net.py is not under s3://bucket/torn/, which has"),

@@ -74,5 +74,5 @@ def test_the_volume_holds_one_hosts_files_their_scratch_space_and_all_the_code()
             file.truncate(gigabytes * 10**9)
     code = Source("s3://bucket/code/", objects={"a": 5 * 10**9, "b": 5 * 10**9})
     sources = {"train": Source("s3://bucket/x/", files, shards=2), "code": code}
-    space = volume.measure(sources, 60 * 10**9, "File", None)
+    space = volume.measure(sources, volume.Scratch(60 * 10**9, 60 * 10**9), "File", None)
     assert space == ((150 + 10 + 30) * 10**9, 30 + (200 + 10 + 40) * 1.1)

@@ -33,7 +33,7 @@ class Job:
     settings: Settings
     request: dict[str, Any]
     sources: dict[str, Source]
-    scratch_bytes: int
+    scratch: volume.Scratch
     heads: list[str]
     code: Code
     places: dict[str, str]  # Each value of `code`, as the job finds it in the code channel.
@@ -48,7 +48,7 @@ class Job:
                 model_files.check_in_s3(name, code_file(self.places[value]), code.uri, code.objects)
         self.request["InputDataConfig"] = _channels(self.sources, self.settings, self.options)
         shards.warn_of_idle_hosts(self.sources["train"].sizes(), self.sources["train"].shards)
-        space = volume.measure(self.sources, self.scratch_bytes, self.options.input_mode, s3)
+        space = volume.measure(self.sources, self.scratch, self.options.input_mode, s3)
         self.request["ResourceConfig"]["VolumeSizeInGB"] = volume.gigabytes(space, self.options)
         volume.warn_if_tight(space, self.options.instance_type)
         for source in self.sources.values():
@@ -94,28 +94,28 @@ def prepare(options: Options, given: dict[str, Any], gate: str | None = None, va
     return Job(options, settings, request, sources, scratch, heads, code, places)
 
 
-def survey(options: Options, settings: Settings, gate: str | None) -> tuple[list[str], list[dict], int]:
+def survey(options: Options, settings: Settings, gate: str | None) -> tuple[list[str], list[dict], volume.Scratch]:
     """Check the settings against the data. Gives the heads, the metric definitions, and local data's scratch space."""
     heads, splits, scratch = _look_at_data(options, settings)
     preflight.check_heads(options, settings, heads)
     return heads, metric_patterns.definitions(settings, heads, splits, gate), scratch
 
 
-def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list[str], int]:
+def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list[str], volume.Scratch]:
     """The heads, the splits that the job may have, and the scratch space that local data needs."""
+    local = {name: Path(place) for name, place in options.data.items() if not is_uri(place)}
+    slow = options.input_mode == "FastFile"
+    channels = Channels(local.get("train"), local.get("validation"), local.get("test"), slow=slow)
+    shuffle = shuffle_for(channels, settings)
     if is_uri(options.train):
         keys = ("y",) if settings.label_keys is None else settings.label_keys
         named = [head for it in (settings.task, settings.metrics) if isinstance(it, dict) for head in it]
         heads = [serving_name(split_of_key(key)[1]) for key in keys]
         # One head's name is in no metric's name, and only the data could tell it.
-        return (named[:1] or heads) if len(heads) == 1 else heads, list(SPLITS), 0
-    local = {name: Path(place) for name, place in options.data.items() if not is_uri(place)}
-    channels = Channels(
-        local["train"], local.get("validation"), local.get("test"), slow=options.input_mode == "FastFile"
-    )
+        return (named[:1] or heads) if len(heads) == 1 else heads, list(SPLITS), volume.Scratch(0, 0, shuffle == "rows")
     splits = find_splits(channels, settings)
-    scratch = plan_staging(splits, shuffle_for(channels, settings)).scratch_bytes
-    return list(splits["train"].labels), [*splits, *options.data], scratch
+    least, ample = (plan_staging(splits, it).scratch_bytes for it in (settings.shuffle or "blocks", shuffle))
+    return list(splits["train"].labels), [*splits, *options.data], volume.Scratch(least, ample)
 
 
 def _channels(sources: dict[str, Source], settings: Settings, options: Options) -> list[dict[str, Any]]:

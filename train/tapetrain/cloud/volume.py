@@ -16,7 +16,7 @@ from tapetrain.cloud.sources import Source
 
 _SPARE_GB = 30  # For the model, its checkpoints and the results.
 _MARGIN = 1.1
-_WAYS_OUT = "Change --instance-type, use --sharded, or read uncompressed archives with --input-mode FastFile."
+_WAYS_OUT = "Change --instance-type, use --sharded, or read the data on demand with --input-mode FastFile."
 
 
 class Space(NamedTuple):
@@ -24,20 +24,27 @@ class Space(NamedTuple):
     ample_gb: int
 
 
-def measure(sources: dict[str, Source], scratch: int, input_mode: str, s3: S3 | None) -> Space:
-    """`scratch` is what all the local data needs. With no `s3`, data that is already there counts as nothing."""
-    least, ample, local_share = 0, 0.0, 0.0
+class Scratch(NamedTuple):
+    least_bytes: int  # Of all the local data. With shuffle unset, a job that lacks room reads in blocks instead.
+    ample_bytes: int
+    by_rows: bool = True  # Only then is deflated training data inflated to the disk.
+
+
+def measure(sources: dict[str, Source], scratch: Scratch, input_mode: str, s3: S3 | None) -> Space:
+    """With no `s3`, data that is already there counts as nothing."""
+    least = ample = 0
     for channel, source in sources.items():
-        sizes = source.sizes().values()
-        at_least, at_most = shards.fullest_host(sizes, source.shards)
         if input_mode == "File" or channel == "code":
+            at_least, at_most = shards.fullest_host(source.sizes().values(), source.shards)
             least, ample = least + at_least, ample + at_most
-        if channel != "code":
-            share = at_most / max(sum(sizes), 1)
-            ample += share * _inflated(source.objects, s3) if s3 else 0
-            local_share = max(local_share, share if source.files else 0)
-    least += scratch // sources["train"].shards
-    return Space(least, _SPARE_GB + math.floor((ample + scratch * local_share) * _MARGIN / 1e9))
+    train = sources["train"]
+    sizes = train.sizes().values()
+    share = shards.fullest_host(sizes, train.shards)[1] / max(sum(sizes), 1)
+    # Asked of every channel, since that also finds a torn archive.
+    inflated = {name: _inflated(it.objects, s3) for name, it in sources.items() if s3 and name != "code"}
+    in_s3 = inflated.get("train", 0) if scratch.by_rows else 0
+    ample_bytes = ample + share * (scratch.ample_bytes + in_s3)
+    return Space(least + scratch.least_bytes // train.shards, _SPARE_GB + math.floor(ample_bytes * _MARGIN / 1e9))
 
 
 def gigabytes(space: Space, options: Options) -> int:
