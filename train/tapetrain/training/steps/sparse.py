@@ -88,6 +88,6 @@ def reading_rows(variables: Sequence[keras.Variable]) -> Iterator[None]:
         return tf.gather(own_copy(variable.value), rows, name=name)
 
     with ExitStack() as stack:
-        for variable in variables:
+        for variable in (it for it in variables if isinstance(it, keras.Variable)):
             stack.enter_context(keras_compat.patched(variable, "sparse_read", partial(read, variable), exists=False))
         yield
