@@ -10,7 +10,7 @@ from pathlib import Path
 from botocore.validate import validate_parameters
 
 from support import TAPETRAIN
-from tapetrain.cloud import aws
+from tapetrain.storage import boto
 
 IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/tapetrain:gpu"
 ROLE = "arn:aws:iam::123456789012:role/tapetrain-job"
@@ -69,5 +69,5 @@ def uris(request):
 
 def assert_the_api_takes(operation, request):
     """botocore's own check of names, types, required members and minima."""
-    api = aws.session().client("sagemaker").meta.service_model
+    api = boto.session().client("sagemaker").meta.service_model
     validate_parameters(request, api.operation_model(operation).input_shape)

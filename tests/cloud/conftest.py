@@ -4,7 +4,8 @@ import pytest
 from botocore.stub import Stubber
 from moto.server import ThreadedMotoServer
 
-from tapetrain.cloud import aws, follow
+from tapetrain.cloud import follow
+from tapetrain.storage import boto
 
 
 @pytest.fixture(scope="session")
@@ -27,30 +28,32 @@ def bucket(moto_url, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto_url)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     direct.open(f"{moto_url}/moto-api/reset", data=b"").close()
-    return aws.session().resource("s3").create_bucket(Bucket="bucket")
+    return boto.session().resource("s3").create_bucket(Bucket="bucket")
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """Every call that the commands make, as (operation, parameters)."""
-    made, real = [], aws.client
+    made, real = [], boto.client
 
-    def client(service):
-        client = real(service)
+    def client(*arguments):
+        client = real(*arguments)
         client.meta.events.register(
             "provide-client-params", lambda params, model, **_: made.append((model.name, dict(params)))
         )
         return client
 
-    monkeypatch.setattr(aws, "client", client)
+    monkeypatch.setattr(boto, "client", client)
     return made
 
 
 @pytest.fixture
 def stub(monkeypatch):
     """Script one service's answers, for the states that moto lacks. Every answer must be asked for."""
-    stubbers, real = {}, aws.client
-    monkeypatch.setattr(aws, "client", lambda name: stubbers[name].client if name in stubbers else real(name))
+    stubbers, real = {}, boto.client
+    monkeypatch.setattr(
+        boto, "client", lambda name, *more: stubbers[name].client if name in stubbers else real(name, *more)
+    )
 
     def stub(service):
         stubbers[service] = Stubber(real(service))

@@ -76,6 +76,18 @@ def test_a_uri_that_only_the_job_may_list_is_passed_on_with_a_warning(bucket, ca
     assert "If it is a folder, end it with a slash" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("refused", ["head_object", "get_object"])
+def test_an_archive_that_only_the_job_may_read_gets_a_warning(refused, bucket, stub, capsys):
+    s3 = stub("s3")
+    s3.add_response("list_objects_v2", {})
+    s3.add_response("list_objects_v2", {"Contents": [{"Key": "data/0.npz", "Size": 1000}]})
+    if refused == "get_object":  # As without the right to its KMS key.
+        s3.add_response("head_object", {"ContentLength": 1000, "ETag": "a"})
+    s3.add_client_error(refused, "AccessDenied", http_status_code=403)
+    assert command(*LAUNCH, "--train", "s3://bucket/data/") == 0
+    assert "You cannot read s3://bucket/data/0.npz" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -12,7 +12,7 @@ from moto.sagemaker.models import sagemaker_backends
 from cloud.cloud_support import IMAGE, JOB, ROLE, assert_the_api_takes, sent
 from support import command, save, table
 from tapetrain.base import signals
-from tapetrain.cloud import aws
+from tapetrain.storage import boto
 
 NOTHING = {"endpoints": [], "configs": [], "models": []}
 
@@ -69,14 +69,14 @@ def account(bucket, calls, monkeypatch, capsys):
     private = ("--subnet", "subnet-1", "--security-group", "sg-1", "--network-isolation", "--kms-key", "alias/k")
     for name, flags in (("first", ()), ("second", private)):
         assert command("launch", *JOB, "--train", data, "--name", name, "--no-wait", *flags) == 0
-    account, real = Account(), aws.client
+    account, real = Account(), boto.client
 
     def client(service):
         client = real(service)
         client.meta.events.register("before-call.sagemaker", account.before_call)
         return client
 
-    monkeypatch.setattr(aws, "client", client)
+    monkeypatch.setattr(boto, "client", client)
     capsys.readouterr()
     calls.clear()
     return account
@@ -175,7 +175,7 @@ def test_ctrl_c_deletes_nothing_in_use_and_delete_later_finds_it_all(account, ca
 
 
 def test_an_endpoint_that_someone_else_made_is_neither_changed_nor_deleted(account, capsys):
-    sagemaker = aws.client("sagemaker")
+    sagemaker = boto.client("sagemaker")
     sagemaker.create_model(ModelName="m", ExecutionRoleArn=ROLE)
     variant = {"VariantName": "all", "ModelName": "m", "InstanceType": "ml.m5.large", "InitialInstanceCount": 1}
     sagemaker.create_endpoint_config(EndpointConfigName="theirs", ProductionVariants=[variant])

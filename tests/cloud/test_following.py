@@ -9,7 +9,8 @@ import pytest
 from cloud.cloud_support import JOB
 from support import command, save, table
 from tapetrain.base import signals
-from tapetrain.cloud import aws, follow
+from tapetrain.cloud import follow
+from tapetrain.storage import boto
 
 GROUP = "/aws/sagemaker/TrainingJobs"
 
@@ -209,7 +210,7 @@ def test_a_missing_region_or_missing_credentials_are_named(unset, message, capsy
     # Only the variables are asked, whatever other source of credentials the machine has.
     only_variables = credentials.CredentialResolver([credentials.EnvProvider()])
     monkeypatch.setattr(credentials, "create_credential_resolver", lambda *_, **__: only_variables)
-    monkeypatch.setattr(aws, "session", aws.session.__wrapped__)  # Not the one that has credentials already.
+    monkeypatch.setattr(boto, "session", boto.session.__wrapped__)  # Not the one that has credentials already.
     for name in unset:
         monkeypatch.delenv(name)
     assert command("launch", *JOB, "--train", "s3://bucket/data/") == 1

@@ -5,12 +5,13 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from cloud.cloud_support import JOB, keys, sent
 from support import command, save, table
-from tapetrain.cloud import aws, instances
+from tapetrain.cloud import instances
 from tapetrain.cloud.s3 import S3
+from tapetrain.storage import boto
 
 
 def test_what_is_said_of_each_type_agrees_with_ec2():
-    names = aws.client("sagemaker").meta.service_model.shape_for("TrainingInstanceType").enum
+    names = boto.client("sagemaker").meta.service_model.shape_for("TrainingInstanceType").enum
     known = {name: INSTANCE_TYPES[name[3:]] for name in names if name[3:] in INSTANCE_TYPES}
     assert len(known) > 150
     for name, described in known.items():

@@ -5,7 +5,7 @@ import pytest
 
 from cloud.cloud_support import IMAGE, JOB, keys, sent
 from support import ROOT, command, save, table
-from tapetrain.cloud import aws
+from tapetrain.storage import boto
 
 FLAGS = (*JOB, "--train", "s3://bucket/data/", "--epochs", 3, "--name", "nightly")
 REGISTER = ("--register", "models", "--serving-image", IMAGE)
@@ -70,7 +70,7 @@ def test_a_pipeline_is_created_then_updated_and_started(bucket, printed, calls):
     started = printed("pipeline", *flags, *REGISTER, "--start")
     assert len(sent(calls, "CreatePipeline")) == 1 and started["pipeline"] == created["pipeline"]
 
-    sagemaker = aws.client("sagemaker")
+    sagemaker = boto.client("sagemaker")
     stored = json.loads(sagemaker.describe_pipeline(PipelineName="nightly")["PipelineDefinition"])
     assert stored == printed("pipeline", *flags, *REGISTER)
     assert [step["Type"] for step in stored["Steps"]] == ["Training", "RegisterModel"]

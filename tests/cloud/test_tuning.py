@@ -11,8 +11,8 @@ import pytest
 from cloud.cloud_support import JOB, assert_the_api_takes, keys, sent, uris
 from support import command, save, table
 from tapetrain.base import signals, spelling
-from tapetrain.cloud import aws
 from tapetrain.settings import parse_settings
+from tapetrain.storage import boto
 
 FLAGS = (*JOB, "--name", "search", "--train", "s3://bucket/data/", "--validation", "s3://bucket/val/")
 RATE = ("--range", "lr=log:1e-4:1e-1")
@@ -180,7 +180,7 @@ def test_a_search_is_created_with_the_files_of_every_trial(bucket, calls, capsys
     flags = ("--train", "s3://bucket/data", "--validation-split", 0.2, "--name", "search", "--no-wait", "--json")
     assert command("tune", *JOB, *flags, "--range", "augment=None,mine/flip.py:apply,mine/crop.py:apply") == 0
     assert json.loads(capsys.readouterr().out)["status"] == "InProgress"
-    stored = aws.client("sagemaker").describe_hyper_parameter_tuning_job(**NAMED)
+    stored = boto.client("sagemaker").describe_hyper_parameter_tuning_job(**NAMED)
     (listed,) = stored["HyperParameterTuningJobConfig"]["ParameterRanges"]["CategoricalParameterRanges"]
     assert listed["Values"] == ["None", "flip.py:apply", "crop.py:apply"]
     channels = uris(sent(calls, "CreateHyperParameterTuningJob")[0]["TrainingJobDefinition"])

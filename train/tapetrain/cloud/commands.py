@@ -31,9 +31,10 @@ def _reporting(as_json: bool) -> Iterator[dict[str, Any]]:
 
 
 def _follow(name: str, sagemaker: Any, result: dict[str, Any]) -> None:
-    from tapetrain.cloud import aws, follow
+    from tapetrain.cloud import follow
+    from tapetrain.storage import boto
 
-    result |= follow.result(follow.wait(name, sagemaker, aws.client("logs")))
+    result |= follow.result(follow.wait(name, sagemaker, boto.client("logs")))
     follow.show(result)
     follow.check(result)
 
@@ -65,7 +66,8 @@ def launch(
     **flags: Any,
 ) -> None:
     """Train as a SageMaker job, and follow it. Ctrl-C leaves the job running."""
-    from tapetrain.cloud import aws, follow, launch, request
+    from tapetrain.cloud import follow, launch, request
+    from tapetrain.storage import boto
 
     with _reporting(as_json or dry_run) as result:
         name = name or launch.new_name()
@@ -76,7 +78,7 @@ def launch(
             job.warn_of_unclear_uris()
             result |= job.request
             return
-        sagemaker = aws.client("sagemaker")
+        sagemaker = boto.client("sagemaker")
         launch.start(job, resume_from, sagemaker)
         result |= follow.result(job.request | {"TrainingJobStatus": "InProgress"})
         if no_wait:
@@ -115,8 +117,9 @@ def tune(
     **flags: Any,
 ) -> None:
     """Search settings with SageMaker's tuner, for the best `monitor`. Standard output is a file for --config."""
-    from tapetrain.cloud import aws, follow, launch, s3, searches, tuning
+    from tapetrain.cloud import follow, launch, s3, searches, tuning
     from tapetrain.cloud.ranges import parse
+    from tapetrain.storage import boto
 
     with _reporting(as_json=True) as result:
         options = Options(name=name or launch.new_name(), **flags)
@@ -125,7 +128,7 @@ def tune(
             search.job.warn_of_unclear_uris()
             result |= search.request
             return
-        sagemaker = aws.client("sagemaker")
+        sagemaker = boto.client("sagemaker")
         search.job.stage(s3.S3(options.kms_key))
         tuning.start(search, sagemaker)
         if as_json:
@@ -145,10 +148,11 @@ def attach(job: str, as_json: bool) -> None:
     """Follow a SageMaker job from the start of its log to its result, or a search to its best settings."""
     from botocore.exceptions import ClientError
 
-    from tapetrain.cloud import aws, searches
+    from tapetrain.cloud import searches
+    from tapetrain.storage import boto
 
     with _reporting(as_json) as result:
-        sagemaker = aws.client("sagemaker")
+        sagemaker = boto.client("sagemaker")
         try:
             return _follow(job, sagemaker, result)
         except ClientError as error:
@@ -162,9 +166,10 @@ def attach(job: str, as_json: bool) -> None:
 def stop(job: str) -> None:
     """Stop a SageMaker job or a search, or release a job's warm instances. A job has two minutes to save its work."""
     from tapetrain.cloud import aws, stopping
+    from tapetrain.storage import boto
 
     with aws.explained():
-        stopping.stop(job, aws.client("sagemaker"))
+        stopping.stop(job, boto.client("sagemaker"))
 
 
 @click.command()
@@ -180,13 +185,14 @@ def stop(job: str) -> None:
 @json_option
 def deploy(job: str, name: str | None, delete: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Serve a finished job, or a search's best trial, on a SageMaker endpoint. It is billed until --delete."""
-    from tapetrain.cloud import aws, deploy, searches
+    from tapetrain.cloud import deploy, searches
     from tapetrain.cloud.endpoint import Endpoint
+    from tapetrain.storage import boto
 
     if "/" in job:
         raise InputError(f"deploy takes a SageMaker job's name, not {job}. `tapetrain serve` serves a local model.")
     with _reporting(as_json or dry_run) as result:
-        sagemaker = aws.client("sagemaker")
+        sagemaker = boto.client("sagemaker")
         endpoint = Endpoint(name or job, sagemaker)
         if delete and dry_run:
             result |= endpoint.deletions()
@@ -240,8 +246,9 @@ def pipeline(
     **flags: Any,
 ) -> None:
     """Print a SageMaker Pipeline around the job of `launch`, or create and start it. Standard output is JSON."""
-    from tapetrain.cloud import aws, pipeline, request, s3
+    from tapetrain.cloud import pipeline, request, s3
     from tapetrain.cloud.step_functions import definition as state_machine
+    from tapetrain.storage import boto
 
     if serving_image and not register:
         raise InputError("--serving-image is for the registered model. Add --register GROUP, or leave it out.")
@@ -261,7 +268,7 @@ def pipeline(
             job.warn_of_unclear_uris()
             result |= definition
             return
-        sagemaker = aws.client("sagemaker")
+        sagemaker = boto.client("sagemaker")
         job.stage(s3.S3(job.options.kms_key))
         definition = pipeline.definition(job, test, register, serving_image)  # Now with what S3 has shown.
         result |= {"pipeline": pipeline.create_or_update(job, definition, sagemaker), "execution": None}

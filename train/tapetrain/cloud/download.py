@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.folders import Output
-from tapetrain.cloud import aws, searches
+from tapetrain.cloud import searches
 from tapetrain.cloud.s3 import S3, is_uri
+from tapetrain.storage import boto
 
 
 def download(job_or_uri: str, folder: Path) -> None:
@@ -41,7 +42,7 @@ def download(job_or_uri: str, folder: Path) -> None:
 
 
 def _artifact(name: str) -> str:
-    description = searches.job_or_best_trial(name, aws.client("sagemaker"))
+    description = searches.job_or_best_trial(name, boto.client("sagemaker"))
     status, uri = description["TrainingJobStatus"], description.get("ModelArtifacts", {}).get("S3ModelArtifacts")
     if status not in ("Completed", "Stopped") or not uri:
         raise JobError(f"The job {name} has no model: its status is {status}. `tapetrain attach {name}` shows its log.")

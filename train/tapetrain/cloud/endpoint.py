@@ -11,6 +11,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.cloud import aws, follow, limits
+from tapetrain.storage import boto
 
 # SageMaker refuses to change or delete an endpoint in these states.
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
@@ -85,7 +86,7 @@ class Endpoint:
                 else:
                     self._sagemaker.update_endpoint(**requests["UpdateEndpoint"])
             except ClientError as error:
-                under_way = aws.is_passing(error)  # Only a plain refusal is sure to have started nothing.
+                under_way = boto.is_passing(error)  # Only a plain refusal is sure to have started nothing.
                 raise
             time.sleep(follow.POLL_SECONDS)  # Asked at once, SageMaker might still describe the state before.
             after, under_way = self.wait(), False

@@ -9,9 +9,9 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from tapetrain.base import console
 from tapetrain.base.errors import JobError
-from tapetrain.cloud import aws
 from tapetrain.cloud.job_log import Log
 from tapetrain.cloud.metric_patterns import FINAL
+from tapetrain.storage import boto
 
 POLL_SECONDS = 5.0
 _MOST_MISSES = 60  # Polls in a row: a laptop's network may be away for minutes.
@@ -29,7 +29,7 @@ def patiently(call: Callable[[], T]) -> T:
         try:
             return call()
         except (BotoCoreError, ClientError) as error:
-            if not aws.is_passing(error):
+            if not boto.is_passing(error):
                 raise
         time.sleep(POLL_SECONDS)
     return call()

@@ -6,7 +6,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from tapetrain.base import console
-from tapetrain.cloud import aws
+from tapetrain.storage import boto
 
 _LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 # An empty page may be only a quiet stretch, but past a log's retention they come with new tokens for ever.
@@ -34,7 +34,7 @@ class Log:
                 if last_poll and not stream.at_end:
                     console.warn(f"CloudWatch gives only empty pages for {name}. Its lines may have expired.")
         except ClientError as error:
-            if aws.is_denied(error):
+            if boto.is_denied(error):
                 self._allowed = False
                 console.warn("You may not read the job's log (logs:DescribeLogStreams and logs:GetLogEvents).")
             elif error.response["Error"]["Code"] != "ResourceNotFoundException":  # An account's first job makes it.

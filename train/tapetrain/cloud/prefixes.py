@@ -6,9 +6,9 @@ from botocore.exceptions import ClientError
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
-from tapetrain.cloud import aws
 from tapetrain.cloud.s3 import S3
 from tapetrain.cloud.sources import DATA_SUFFIXES, Source
+from tapetrain.storage import boto
 
 
 def resolve(channel: str, source: Source, s3: S3) -> Source:
@@ -20,7 +20,7 @@ def resolve(channel: str, source: Source, s3: S3) -> Source:
         if uri != folder:
             objects = s3.sizes(uri)
     except ClientError as error:
-        if not aws.is_denied(error):
+        if not boto.is_denied(error):
             raise
         # The job's role may be allowed what the one who launches it is not.
         console.warn(

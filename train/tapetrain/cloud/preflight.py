@@ -13,10 +13,11 @@ from tapetrain.base.heads import check_loss_weights
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.cloud import instances
 from tapetrain.cloud.options import Options
-from tapetrain.cloud.s3 import is_uri, split
+from tapetrain.cloud.s3 import is_uri
 from tapetrain.data.batching import plan_batching
 from tapetrain.metrics import scores
 from tapetrain.settings import BUILT_IN_SETTINGS, MODEL_PREFIX, Count, Fraction, Settings
+from tapetrain.storage.s3 import split
 
 _MOST_HOURS = 28 * 24
 _ONE_DEVICE = re.compile(r"ml\.([cmrt]\d.*|.*\.[24]?xlarge)")

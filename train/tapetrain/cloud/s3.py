@@ -1,28 +1,22 @@
 """Listing, uploading, copying and reading S3 objects."""
 
-import io
 from pathlib import Path
-from typing import Any
 
 from boto3.s3.transfer import ProgressCallbackInvoker
 from s3transfer.manager import TransferManager
 
 from tapetrain.base import console
-from tapetrain.cloud import aws
+from tapetrain.storage import boto
+from tapetrain.storage.s3 import S3File, split
 
 
 def is_uri(text: str) -> bool:
     return text.startswith("s3://")
 
 
-def split(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
-
-
 class S3:
     def __init__(self, kms_key: str | None = None) -> None:
-        self.client = aws.client("s3")
+        self.client = boto.client("s3")
         self._encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
 
     def sizes(self, prefix: str) -> dict[str, int]:
@@ -53,34 +47,12 @@ class S3:
         bucket, key = split(uri)
         return self.client.get_object(Bucket=bucket, Key=key)["Body"].read()
 
+    def file(self, uri: str) -> S3File:
+        """For reading parts of an object, such as a zip's directory."""
+        bucket, key = split(uri)
+        head = self.client.head_object(Bucket=bucket, Key=key)
+        return S3File(self.client, uri, head["ContentLength"], head["ETag"])
+
     def download(self, uri: str, size: int, path: Path) -> None:
         with console.progress("Downloading", size) as progress:
             self.client.download_file(*split(uri), str(path), Callback=progress.advance)
-
-
-class RemoteFile(io.RawIOBase):
-    """An object that is read by ranges, so that a zip's directory can be had without the rest."""
-
-    def __init__(self, s3: S3, uri: str, size: int) -> None:
-        self._s3, self._uri, self._size, self._position = s3, uri, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max((0, self._position, self._size)[whence] + offset, 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._size)
-        if end <= self._position:
-            return 0
-        bucket, key = split(self._uri)
-        part = self._s3.client.get_object(Bucket=bucket, Key=key, Range=f"bytes={self._position}-{end - 1}")
-        content = part["Body"].read()
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)

@@ -11,6 +11,7 @@ from tapetrain.base.errors import JobError
 from tapetrain.cloud import aws, follow
 from tapetrain.cloud.hyperparameters import is_setting
 from tapetrain.cloud.metric_patterns import FINAL
+from tapetrain.storage import boto
 
 _LONGEST_NAME = 32
 
@@ -21,7 +22,7 @@ def instead_of_job(error: ClientError, name: str, sagemaker: Any) -> dict[str, A
         try:
             return sagemaker.describe_hyper_parameter_tuning_job(HyperParameterTuningJobName=name)
         except ClientError as second:
-            if not (aws.is_missing(second) or aws.is_denied(second)):
+            if not (aws.is_missing(second) or boto.is_denied(second)):
                 raise
     raise error
 

@@ -1,6 +1,5 @@
 """How large a job's disk must be."""
 
-import io
 import math
 import zipfile
 from typing import NamedTuple
@@ -8,10 +7,10 @@ from typing import NamedTuple
 from botocore.exceptions import ClientError
 
 from tapetrain.base import console
-from tapetrain.base.errors import InputError
-from tapetrain.cloud import aws, instances, shards
+from tapetrain.base.errors import InputError, JobError
+from tapetrain.cloud import instances, shards
 from tapetrain.cloud.options import Options
-from tapetrain.cloud.s3 import S3, RemoteFile
+from tapetrain.cloud.s3 import S3
 from tapetrain.cloud.sources import Source
 
 _SPARE_GB = 30  # For the model, its checkpoints and the results.
@@ -85,13 +84,11 @@ def _inflated(objects: dict[str, int], s3: S3) -> int:
         return 0
     largest = max(archives, key=archives.__getitem__)
     try:
-        with zipfile.ZipFile(io.BufferedReader(RemoteFile(s3, largest, archives[largest]))) as archive:
+        with s3.file(largest).open() as file, zipfile.ZipFile(file) as archive:
             inflated = sum(it.file_size for it in archive.infolist() if it.compress_type != zipfile.ZIP_STORED)
     except zipfile.BadZipFile:
         raise InputError(f"{largest} is not a whole .npz file. Upload it again.") from None
-    except ClientError as error:
-        if not aws.is_denied(error):
-            raise
-        console.warn(f"You may not read {largest}, so the volume has no room for inflating it. --volume-gb sets that.")
+    except (ClientError, JobError):  # The job's role may be allowed what the one who launches it is not.
+        console.warn(f"You cannot read {largest}, so the volume has no room for inflating it. --volume-gb sets that.")
         return 0
     return inflated * sum(archives.values()) // archives[largest]
