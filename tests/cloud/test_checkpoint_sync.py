@@ -60,7 +60,7 @@ def test_the_wait_is_bounded(bound, monkeypatch, capsys):
 
 
 def test_a_job_that_fails_waits_for_its_last_checkpoint_too(monkeypatch):
-    def fail(_):
+    def fail(*_):
         raise JobError("No export.")
 
     waited = []
