@@ -1,5 +1,7 @@
 """The native LSTM and GRU against Keras's own."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -119,8 +121,28 @@ def test_the_number_of_threads_changes_no_bit(kernels, kind):
     case = Case(kind(32, return_sequences=True), (45, 100, 16), masked=True)
     kernels.threads.value = 1
     expected = case.natively()
-    for kernels.threads.value in (2, 3, 100):
+    for kernels.threads.value in (2, 3, 8):
         assert_identical(case.natively(), expected)
+
+
+def test_calls_at_the_same_time_share_the_threads(kernels):
+    """Gradients that fade to nothing also show whether all threads treat tiny numbers alike."""
+    random = np.random.default_rng(0)
+    weights = [random.normal(size=shape).astype(np.float32) / 4 for shape in ((8, 64), (16, 64), (64,))]
+    state, mask = tf.zeros([40, 16]), tf.ones([40, 300], bool)
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            last = kernels.operations.tapetrain_recurrent(x, mask, *weights, state, state, False).last_hidden
+        return tape.gradient(last, x)
+
+    inputs = [tf.constant(random.normal(size=(40, 300, 8)), tf.float32) for _ in range(12)]
+    kernels.threads.value = 1
+    expected = list(map(gradient, inputs))
+    kernels.threads.value = 4
+    with ThreadPoolExecutor(3) as pool:
+        assert_identical(list(pool.map(gradient, inputs)), expected)
 
 
 @pytest.mark.parametrize("return_sequences", [False, True])

@@ -1,12 +1,11 @@
 // Run tasks with the processor's widest vectors, on several threads.
 // Each task has results of its own, so it makes no difference which thread runs it.
 #pragma once
+#include <fenv.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "kernels.h"
-
-enum { MOST_THREADS = 64 };
 
 // library.py reads and sets these two.
 int tapetrain_lanes = 4, tapetrain_threads = 1;
@@ -27,32 +26,65 @@ static const Kernels *kernels(void) {
     return &baseline_kernels;
 }
 
-// `cost` is in multiplications of a matrix product. A thread repays its start after about 0.1 ms of them.
+// `cost` is in multiplications of a matrix product. Waking a thread pays after some tens of microseconds of them.
 static int threads_for(int64_t tasks, int64_t cost) {
-    return smaller(smaller(tapetrain_threads, MOST_THREADS), smaller(tasks, 1 + (cost >> 23)));
+    return smaller(tapetrain_threads, smaller(tasks, 1 + (cost >> 22)));
 }
 
-typedef struct {
+typedef struct Queue {
     Task *run;
     const void *work;
     int64_t tasks;
     atomic_llong next_task;
-    atomic_int next_thread;
+    int threads, joined, helping;
+    fenv_t rounding;  // TensorFlow's threads flush tiny numbers to zero, and a helper must do as its caller does.
+    struct Queue *next;
 } Queue;
 
-static void *take_tasks(void *shared) {
-    Queue *queue = shared;
-    int thread = queue->next_thread++;
+// Helpers sleep between calls. One that was started for each call would often begin on its caller's core.
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t work_arrived = PTHREAD_COND_INITIALIZER, helper_left = PTHREAD_COND_INITIALIZER;
+static Queue *open_queues;  // Several operations may run at once.
+static int helpers;
+
+static void take_tasks(Queue *queue, int thread) {
+    pthread_mutex_unlock(&lock);
     for (int64_t task; (task = queue->next_task++) < queue->tasks;) queue->run(queue->work, task, thread);
+    pthread_mutex_lock(&lock);
+}
+
+static void *help(void *unused) {
+    pthread_mutex_lock(&lock);
+    while (true) {
+        Queue *queue = open_queues;
+        while (queue && queue->joined == queue->threads) queue = queue->next;
+        if (!queue) {
+            pthread_cond_wait(&work_arrived, &lock);
+            continue;
+        }
+        fesetenv(&queue->rounding);
+        queue->helping++;
+        take_tasks(queue, queue->joined++);
+        if (--queue->helping == 0) pthread_cond_broadcast(&helper_left);
+    }
     return NULL;
 }
 
-// The caller is one of the threads. A new one starts in some microseconds, and rounds as the caller does.
+// The caller is one of the threads, and waits for no helper that has not begun.
 static void run_tasks(Task *run, const void *work, int64_t tasks, int threads) {
-    Queue queue = {.run = run, .work = work, .tasks = tasks};
-    pthread_t others[MOST_THREADS];
-    int started = 0;
-    while (started < threads - 1 && pthread_create(&others[started], NULL, take_tasks, &queue) == 0) started++;
-    take_tasks(&queue);
-    while (started) pthread_join(others[--started], NULL);
+    if (!tasks) return;
+    Queue queue = {.run = run, .work = work, .tasks = tasks, .threads = threads, .joined = 1};
+    fegetenv(&queue.rounding);
+    const int wanted = threads > 1 ? tapetrain_threads - 1 : 0;
+    pthread_mutex_lock(&lock);
+    for (pthread_t helper; helpers < wanted && pthread_create(&helper, NULL, help, NULL) == 0;) helpers++;
+    queue.next = open_queues;
+    open_queues = &queue;
+    for (int woken = 1; woken < threads; woken++) pthread_cond_signal(&work_arrived);
+    take_tasks(&queue, 0);
+    Queue **link = &open_queues;
+    while (*link != &queue) link = &(*link)->next;
+    *link = queue.next;
+    while (queue.helping) pthread_cond_wait(&helper_left, &lock);
+    pthread_mutex_unlock(&lock);
 }
