@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +12,15 @@ from tapetrain.data.order import Order
 from tapetrain.formats.columns import Column
 from tapetrain.formats.held import Held, read_groups
 
-Buffer = dict[Column, Held]
 Number = tuple[int, int]  # An epoch, and one of its buffers.
+Room = dict[Column, np.ndarray]
 _MOST_HELD = 2
+
+
+class _Buffer(NamedTuple):
+    first: int  # The position in the epoch that it starts at.
+    rows: np.ndarray  # Of the examples at its positions.
+    held: dict[Column, Held]
 
 
 def needs_buffers(examples: Examples, order: Order) -> bool:
@@ -26,47 +33,49 @@ class Buffers:
 
     def __init__(self, examples: Examples, order: Order, batching: Batching, replicas: range) -> None:
         self._examples, self._order, self._batching, self._replicas = examples, order, batching, replicas
-        self._held: dict[Number, Future[Buffer]] = {}
+        self._buffers: dict[Number, Future[_Buffer]] = {}
+        # A buffer that is done with hands its memory on, since the system takes long to clear new memory.
+        self._rooms: dict[Number, Room] = {}
+        self._free_rooms: list[Room] = []
         self._background = ThreadPoolExecutor(1)
 
-    def holding(self, epoch: int, positions: np.ndarray) -> Examples:
-        """Give the examples with those at these positions in memory."""
-        first, last = self._order.buffer_of(np.array([positions.min(), positions.max()])).tolist()
+    def holding(self, epoch: int, positions: np.ndarray) -> tuple[Examples, np.ndarray]:
+        """Give the examples with those at these positions in memory until the next call, and their rows."""
+        low = positions.min()
         # Another pass or another replica may go back to the start of the batch.
-        reach = min(self._batching.batch_size, self._order.buffer_rows // 2)
-        oldest = (epoch, int(self._order.buffer_of(np.maximum(positions.min() - reach, 0))))
-        self._held = {number: it for number, it in self._held.items() if oldest <= number}
-        buffers = [self._buffer((epoch, number)) for number in range(first, last + 1)]
-        if len(self._held) < _MOST_HELD:
-            self._start((epoch, last + 1) if last + 1 < self._order.buffers else (epoch + 1, 0))
-        return replace(self._examples, held=buffers[0] if len(buffers) == 1 else _joined(buffers))
+        back = max(low - min(self._batching.batch_size, self._order.buffer_rows // 2), 0)
+        oldest, first, last = self._order.buffer_of(np.array([back, low, positions.max()])).tolist()
+        wanted = [(epoch, number) for number in range(first, last + 1)]
+        following = (epoch, last + 1) if last + 1 < self._order.buffers else (epoch + 1, 0)
+        beside = (epoch, oldest) if oldest < first and (epoch, oldest) in self._buffers else following
+        self._keep_only(wanted if len(wanted) >= _MOST_HELD else [*wanted, beside])
+        buffer, *others = (self._buffers[number].result() for number in wanted)
+        buffer = _joined([buffer, *others]) if others else buffer
+        return replace(self._examples, held=buffer.held), buffer.rows[positions - buffer.first]
 
-    def _buffer(self, number: Number) -> Buffer:
-        if number not in self._held and len(self._held) == _MOST_HELD:
-            del self._held[min(self._held)]
-        return self._start(number).result()
+    def _keep_only(self, numbers: list[Number]) -> None:
+        for number in self._buffers.keys() - set(numbers):
+            self._buffers.pop(number).cancel()
+            self._free_rooms.append(self._rooms.pop(number))
+        for number in numbers:
+            if number not in self._buffers:
+                self._rooms[number] = room = self._free_rooms.pop() if self._free_rooms else {}
+                self._buffers[number] = self._background.submit(self._read, *number, room)
 
-    def _start(self, number: Number) -> Future[Buffer]:
-        if number not in self._held:
-            self._held[number] = self._background.submit(_read, self._examples, self._rows(*number))
-        return self._held[number]
-
-    def _rows(self, epoch: int, buffer: int) -> np.ndarray:
-        if self._batching.shards or len(self._replicas) == self._batching.replicas:
-            return self._examples.rows(self._order.buffer_examples(epoch, buffer))
-        positions = np.arange(*self._order.buffer_bounds(buffer))
-        own = positions[self._batching.is_for(self._replicas, positions)]
-        return self._examples.rows(np.sort(self._order.examples(epoch, own)))
-
-
-def _read(examples: Examples, rows: np.ndarray) -> Buffer:
-    as_saved = [*examples.labels.values(), examples.weights]
-    return {
-        column: Held(read_groups(column, rows, column.dtype if column in as_saved else column.fed_dtype))
-        for column in examples.columns
-        if not column.stored.in_memory
-    }
+    def _read(self, epoch: int, number: int, room: Room) -> _Buffer:
+        examples, batching = self._examples, self._batching
+        positions = np.arange(*self._order.buffer_bounds(number))
+        rows = examples.rows(self._order.examples(epoch, positions))
+        own = np.sort(rows if batching.shards else rows[batching.is_for(self._replicas, positions)])
+        held = {}
+        for column in (column for column in examples.columns if not column.stored.in_memory):
+            dtype = column.dtype if column in (*examples.labels.values(), examples.weights) else column.fed_dtype
+            if not column.ragged and len(room.get(column, ())) < len(own):
+                room[column] = np.empty((len(own), *column.largest), dtype)
+            held[column] = Held(read_groups(column, own, dtype, room.get(column)))
+        return _Buffer(int(positions[0]), rows, held)
 
 
-def _joined(buffers: list[Buffer]) -> Buffer:
-    return {column: Held([group for it in buffers for group in it[column].groups]) for column in buffers[0]}
+def _joined(buffers: list[_Buffer]) -> _Buffer:
+    held = {column: Held([group for it in buffers for group in it.held[column].groups]) for column in buffers[0].held}
+    return _Buffer(buffers[0].first, np.concatenate([buffer.rows for buffer in buffers]), held)

@@ -13,7 +13,7 @@ from tapetrain.base.folders import Channels
 from tapetrain.base.runtime import tf
 from tapetrain.data.augmentation import Augment, augmentation_of
 from tapetrain.data.batching import Batching, plan_batching
-from tapetrain.data.loader import Loader
+from tapetrain.data.loader import Loader, Reader
 from tapetrain.data.packs import PACK_BYTES
 from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
 from tapetrain.data.readers import BatchFormat
@@ -42,15 +42,18 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
         augmentation.try_out(format, data.train)
     loader = Loader(data.train, format, data.order, reads, augmentation)
 
+    idle: list[Reader] = []  # One that has ended an epoch is already reading the next. Iterators may run side by side.
+
     def generate() -> Iterator[tuple[Any, ...]]:
         epoch = next(epochs)
-        reader = loader.reader()
+        reader = idle.pop() if idle else loader.reader()
         for step in range(reads.steps_per_epoch):
             (micro,) = loader.micro_batches(epoch, step)
             inputs, targets, weights, _ = reader.read(epoch, np.array(micro.positions))
             for name, table in class_weights.items():
                 weights = weights * table[targets[name].reshape(-1).astype(int)]
             yield inputs, targets, weights
+        idle.append(reader)
 
     def as_fit_takes_it(inputs: dict, targets: dict, weights: tf.Tensor) -> tuple[Any, ...]:
         plain = [next(iter(side.values())) if len(side) == 1 else side for side in (inputs, targets) if side]

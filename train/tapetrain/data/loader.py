@@ -37,8 +37,10 @@ class Reader:
         return self.examples.rows(self.order.examples(epoch, positions))
 
     def read(self, epoch: int, positions: np.ndarray) -> Batch[np.ndarray]:
-        examples = self.buffers.holding(epoch, positions) if self.buffers else self.examples
-        rows = self.rows(epoch, positions)
+        if self.buffers:
+            examples, rows = self.buffers.holding(epoch, positions)
+        else:
+            examples, rows = self.examples, self.rows(epoch, positions)
         if not self.augmentation:
             return self.format.read(examples, rows)
         return self.format.encode(self.augmentation.applied(self.format.take(examples, rows), examples, rows, epoch))

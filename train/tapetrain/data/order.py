@@ -86,13 +86,6 @@ class Order:
         start, stop = (index * blocks // buffers * self.block for index in (buffer, buffer + 1))
         return start, min(stop, self.count)
 
-    def buffer_examples(self, epoch: int, buffer: int) -> np.ndarray:
-        """All that a shuffle buffer holds, in the order of the data."""
-        places = np.arange(*self.buffer_bounds(buffer))
-        return (
-            places if self.shuffle == "false" else np.sort(self._from_blocks(places, derive(self.seed, "order", epoch)))
-        )
-
     def _blocks_and_buffers(self) -> tuple[int, int]:
         return math.ceil(self.count / self.block), self.buffers
 

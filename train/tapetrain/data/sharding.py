@@ -93,7 +93,7 @@ def with_samples(examples: Examples, peers: Peers, trains: bool) -> Examples:
     rows = np.unique(np.concatenate([samples.first(examples), *([samples.at_random(examples)] if trains else ())]))
     held = {}
     for column in examples.columns:
-        own = read_groups(column, rows[column.is_here(rows)])
+        own = read_groups(column, rows[column.is_here(rows)], column.dtype)
         arrays = peers.gather_arrays(
             {
                 f"{peers.index} {number} {field}": it

@@ -50,8 +50,13 @@ class Column(ABC):
         """The column that holds the values."""
 
     @abstractmethod
-    def take(self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None) -> np.ndarray:
-        """Read examples. Where their shapes differ, the smaller ones are padded with `fill`."""
+    def take(
+        self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Read examples. Where their shapes differ, the smaller ones are padded with `fill`.
+
+        They may be put in `out`, an array of just their shape and type. That saves the time that fresh memory costs.
+        """
 
     @abstractmethod
     def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
@@ -194,19 +199,23 @@ class StoredColumn(Column):
     def is_here(self, rows: np.ndarray) -> np.ndarray:
         return self._here[self._piece_of(rows)]
 
-    def take(self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None) -> np.ndarray:
-        return self.take_runs(rows, None, fill, dtype)
+    def take(
+        self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        return self.take_runs(rows, None, fill, dtype, out)
 
-    def take_runs(self, rows: np.ndarray, run: int | None, fill: object, dtype: np.dtype | None) -> np.ndarray:
+    def take_runs(
+        self, rows: np.ndarray, run: int | None, fill: object, dtype: np.dtype | None, out: np.ndarray | None
+    ) -> np.ndarray:
         """With `run`, each example is that many consecutive rows of one piece."""
         dtype = dtype or self.dtype
         if self._whole is not None:
             return take_from(self._whole, rows, run).astype(dtype, copy=False)
         if len(self.pieces) == 1:
-            return self.pieces[0].take(rows, run).astype(dtype, copy=False)
+            return self.pieces[0].take(rows, run, out).astype(dtype, copy=False)
         owners = self._piece_of(rows)
         shape = self._shapes[owners].max(axis=0) if self.ragged else self.largest
-        out = np.empty((len(rows), *([run] if run else ()), *shape), dtype)
+        out = np.empty((len(rows), *([run] if run else ()), *shape), dtype) if out is None else out
         if self.ragged:
             out[...] = fill
 

@@ -14,11 +14,12 @@ class Group(NamedTuple):
     values: np.ndarray
 
 
-def read_groups(column: Column, rows: np.ndarray, dtype: np.dtype | None = None) -> list[Group]:
+def read_groups(column: Column, rows: np.ndarray, dtype: np.dtype, room: np.ndarray | None = None) -> list[Group]:
+    """`room` is memory that examples of one shape may be read into."""
     if not len(rows):
         return []
     if not column.ragged:
-        return [Group(rows, column.take(rows, dtype=dtype))]
+        return [Group(rows, column.take(rows, 0, dtype, None if room is None else room[: len(rows)]))]
     shapes = column.shapes(rows)
     padded, kinds = column.take(rows, dtype=dtype), np.unique(shapes, axis=0, return_inverse=True)[1]
     corners: list[tuple] = [(places, *map(slice, shapes[places[0]])) for places in places_by_value(kinds.reshape(-1))]

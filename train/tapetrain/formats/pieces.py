@@ -69,13 +69,14 @@ class Piece:
         for start in rows[::step]:
             yield self.take(np.arange(start, min(start + step, rows.stop)))
 
-    def take(self, rows: np.ndarray, run: int | None = None) -> np.ndarray:
-        """With `run`, give that many consecutive rows from each of `rows` on."""
+    def take(self, rows: np.ndarray, run: int | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """With `run`, give that many consecutive rows from each of `rows` on. They may be put in `out`."""
         leading = (len(rows), run) if run else (len(rows),)
         if isinstance(self.source, np.ndarray):
             return take_from(self.source, rows, run).reshape(*leading, *self.shape)
         assert self.source is not None, "a column is staged before it is read at random"
-        out = np.empty((*leading, *self.shape), self.dtype)
+        if out is None or out.dtype != self.dtype:
+            out = np.empty((*leading, *self.shape), self.dtype)
         if self.copied or not self.columns:
             self.source.read(rows, self.row_bytes, out, run or 1)
             return out

@@ -37,8 +37,10 @@ class WindowedColumn(Column):
         here = np.diff(self._starts)[self._series.is_here(self._series.starts[:-1])]
         return int(here.sum()) * math.prod(self.largest) * self.dtype.itemsize
 
-    def take(self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None) -> np.ndarray:
-        return self._series.take_runs(self._first_rows(rows), self._length, fill, dtype)
+    def take(
+        self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        return self._series.take_runs(self._first_rows(rows), self._length, fill, dtype, out)
 
     def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
         length, in_memory = self._length or 1, self._series.in_memory
