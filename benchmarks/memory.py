@@ -1,7 +1,7 @@
 """Peak resident memory of real jobs, summed over their processes.
 
-python benchmarks/memory.py [size] [forms] [epochs] runs all cases or those named. `size` needs 20 GB of
-temporary disk and about a quarter of an hour on two cores.
+python benchmarks/memory.py [size] [in_place] [forms] [epochs] runs all cases or those named. `size` needs 20 GB of
+temporary disk and `in_place` 3 GB, and each takes about ten minutes on two cores.
 """
 
 import json
@@ -40,8 +40,16 @@ def size() -> None:
             measure(f"The demo's LSTM, one epoch of {text}", Path(folder), "demo", "--size", text, "--epochs", 1)
 
 
-def write_4_gb(path: Path, deflated: bool, fortran: bool) -> None:
-    rows, random = 625_000, np.random.default_rng(0)
+def in_place() -> None:
+    """No scratch file is possible: its folder cannot be made. So the job must turn to blocks by itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, "data.npz"), deflated=True, fortran=False, rows=2_781_250)
+        flags = ["--train", path, "--model", "lstm", "--epochs", 1, "--scratch-dir", "/dev/null/none"]
+        measure("The lstm, one epoch of 17.8 GB, in place", Path(folder, "out"), "train", *flags)
+
+
+def write(path: Path, deflated: bool, fortran: bool, rows: int = 625_000) -> None:
+    random = np.random.default_rng(0)
     compression = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
     with zipfile.ZipFile(path, "w", compression, compresslevel=1) as archive:
         with archive.open("X.npy", "w", force_zip64=True) as member:
@@ -60,7 +68,7 @@ def forms() -> None:
         ("stored, batch_size=full", False, False, "full"),
     ]:
         with tempfile.TemporaryDirectory() as folder:
-            write_4_gb(path := Path(folder, "data.npz"), deflated, fortran)
+            write(path := Path(folder, "data.npz"), deflated, fortran)
             flags = ["--train", path, "--model", "mlp", "--epochs", 1, "--batch-size", batch_size]
             measure(f"An MLP, one epoch of 4 GB {title}", Path(folder, "out"), "train", *flags)
 
@@ -75,5 +83,5 @@ def epochs() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("size", "forms", "epochs"):
-        {"size": size, "forms": forms, "epochs": epochs}[name]()
+    for name in sys.argv[1:] or ("size", "in_place", "forms", "epochs"):
+        {"size": size, "in_place": in_place, "forms": forms, "epochs": epochs}[name]()

@@ -23,7 +23,10 @@ def local_commands(text):
     return [words[1:] for words in lines if words[:1] == ["tapetrain"] and words[1] in LOCAL_COMMANDS]
 
 
-@pytest.mark.parametrize("page", ["README.md", "data.md", "models.md", "from-fit.md", "resuming.md", "results.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "data.md", "windows.md", "augmentation.md", "models.md", "from-fit.md", "resuming.md", "results.md"],
+)
 def test_a_pages_commands_and_code_run(page):
     for name, seed in (("train", 0), ("val", 1)):
         x = table(60, 8, seed=seed)["X"]

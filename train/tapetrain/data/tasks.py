@@ -7,20 +7,13 @@ from typing import Any
 import numpy as np
 
 from tapetrain.base import spelling
-from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
-from tapetrain.base.heads import Form, Head, Hint, Label, as_label
-from tapetrain.base.task_names import Task
+from tapetrain.base.heads import Head, Hint, Label, as_label
 from tapetrain.data.examples import Examples
-from tapetrain.data.statistics import MAX_CLASSES, LabelStatistics, Statistics
+from tapetrain.data.labels import FEW_VALUES, Labels
+from tapetrain.data.statistics import LabelStatistics, Statistics
 from tapetrain.formats.columns import Column
 from tapetrain.settings import Settings
-
-_FEW_VALUES = 20
-
-
-class TossUp(InputError):
-    """The labels alone do not settle the task. A user's model still may."""
 
 
 def infer_heads(
@@ -54,7 +47,7 @@ def infer_head(
     )
     ignored = ignore_class if ignore is None else _as_label_of(ignore, train.labels[name])
     statistics = {split: _without(found.labels[name], ignored) for split, found in by_split.items()}
-    labels = _Labels(name, train, statistics, hint, warnings)
+    labels = Labels(name, train, statistics, hint, warnings)
     if known_classes and labels.are_values(known_classes) and task in (None, "auto", saved_task):
         head = replace(labels.with_classes(saved_task, tuple(known_classes)), ignored=ignored)
         if positive is not None and head.index_of_text(positive, "positive_label") == 0:
@@ -77,7 +70,7 @@ def infer_head(
 def looks_like_counts(statistics: LabelStatistics) -> bool:
     """Whether whole numbers rise smoothly to one peak and fall away again, as the sizes of numbered classes do not."""
     counts = np.array([count for _, count in statistics.counts or ()], np.float64)
-    if not statistics.whole or len(counts) <= _FEW_VALUES:
+    if not statistics.whole or len(counts) <= FEW_VALUES:
         return False
     neighbours = np.corrcoef(np.sqrt(counts[:-1]), np.sqrt(counts[1:]))[0, 1] if counts[1:-1].std() else 0.0
     return bool(neighbours > 0.8 and max(counts[0], counts[-1]) < 0.3 * counts.max())
@@ -111,207 +104,3 @@ def _with_positive(head: Head, label: str | None, warnings: list[str]) -> Head:
             f"describe it. For the rarer class, set positive_label={head.classes[0]}."
         )
     return head
-
-
-class _Labels:
-    def __init__(
-        self, name: str, train: Examples, statistics: dict[str, LabelStatistics], hint: Hint | None, warnings: list[str]
-    ) -> None:
-        column = train.labels[name]
-        self.name, self.statistics, self.hint, self.warnings = name, statistics, hint, warnings
-        self.where = column.origin
-        self.train = statistics["train"]
-        self.counts = dict(self.train.counts or ())
-        self.named = column.dtype.kind in "SUb"
-        self.zero_one = bool(self.counts) and self.counts.keys() <= {0, 1}
-        is_column = column.shape[-1:] == (1,)
-        self.shape = column.shape[:-1] if is_column else column.shape
-        # Whether the last axis may run over time steps or pixels, and whether it must.
-        self.surely_positions = is_column or not self.shape or self.shape[-1] is None or column.dtype.kind in "SU"
-        self.maybe_positions = self.surely_positions or any(
-            other.shape[: len(self.shape)] == self.shape
-            and (len(other.shape) > 1 or other.dtype.kind in "iu")
-            and (other is not column or other.dtype.kind in "iu")
-            for other in train.inputs.values()
-        )
-        self.follows_steps = any(len(other.shape) > len(self.shape) for other in train.inputs.values())
-
-    def task(self) -> Task:
-        return (self.hint and self._task_of_model(self.hint)) or self._task_of_labels()
-
-    def _task_of_model(self, hint: Hint) -> Task | None:
-        per_column = not self.surely_positions and len(hint.shape) == len(self.shape)
-        says = hint.loss_family or {"sigmoid": "binary", "softmax": "multiclass"}.get(hint.activation or "")
-        if says == "binary" and hint.activation != "softmax":
-            if per_column:
-                return "multilabel" if self.zero_one else "regression"
-            return "binary" if self.train.whole or self.named else "regression"
-        if says:
-            return "regression" if says == "regression" else "multiclass"
-        if not self.train.whole or self.named:
-            return None
-        if per_column:
-            return None if self.zero_one else "regression"
-        if hint.units == 1:
-            return "binary" if len(self.counts) == 2 else "regression"
-        return "multiclass"
-
-    def _task_of_labels(self) -> Task:
-        if not (self.named or self.train.whole):
-            return "regression"
-        if not self.surely_positions:
-            if self.zero_one and self.train.sums_to_one:
-                return "multiclass"
-            if self.zero_one and not self.maybe_positions:
-                return "multilabel"
-            if self.zero_one:
-                raise self._toss_up(f"rows of {self.shape} zeros and ones", "multilabel, or binary (per position)")
-            if not self.maybe_positions and not self._may_be_classes:
-                return "regression"
-            if not self.maybe_positions:
-                raise self._toss_up(f"rows of {self.shape} whole numbers", "regression, or multiclass (per position)")
-        values = list(self.counts)
-        gapless = self.train.integers and bool(values) and _run_from(values) in (0, 1)
-        if self.named or gapless or 0 < len(values) <= _FEW_VALUES:
-            return "binary" if len(values) == 2 else "multiclass"
-        if not self._may_be_classes:
-            return "regression"
-        raise self._toss_up(f"{len(values):,} different whole numbers", "regression or multiclass")
-
-    @property
-    def _may_be_classes(self) -> bool:
-        """Classes are few, or each has several examples and all are of about one size, unlike prices or counts."""
-        counts = np.array(list(self.counts.values()))
-        if len(counts) <= _FEW_VALUES:
-            return len(counts) > 0
-        return bool(np.median(counts) >= 5 and counts.std() < 0.5 * counts.mean())
-
-    def _toss_up(self, found: str, choices: str) -> TossUp:
-        return TossUp(f"{self.where} holds {found}, which could be read in two ways. Set task to {choices}.")
-
-    def head(self, task: Task) -> Head:
-        if task == "regression":
-            return self._regression()
-        one_hot = not self.surely_positions and self.zero_one and self.train.sums_to_one
-        if task == "multilabel":
-            if self.surely_positions or not self.zero_one:
-                raise InputError(f"task=multilabel needs rows of zeros and ones, but {self._found()}.")
-            return self._by_column(task, "vectors")
-        if one_hot and (task == "multiclass" or self.shape[-1] == 2):
-            return self._by_column(task, "one_hot")
-        if task == "multiclass" and not self.surely_positions and self.train.sums_to_one:
-            return self._by_column(task, "vectors")
-        if task == "multiclass" and self._has_a_column_per_class:
-            return self._by_column(task, "vectors")
-        return self._by_value(task)
-
-    @property
-    def _has_a_column_per_class(self) -> bool:
-        """By the model's word. Such rows need not sum to one: padding leaves rows of zeros."""
-        hint = self.hint
-        return bool(
-            hint and not self.surely_positions and len(hint.shape) == len(self.shape) and hint.units == self.shape[-1]
-        )
-
-    def are_values(self, classes: Sequence[Label]) -> bool:
-        """As opposed to one-hot rows."""
-        return self.surely_positions or not (
-            self.zero_one and self.shape[-1] == len(classes) and self.train.sums_to_one
-        )
-
-    def with_classes(self, task: Task, classes: tuple[Label, ...]) -> Head:
-        """For a model that is fine-tuned: its classes keep their columns."""
-        known = set(classes)
-        for split, other in self.statistics.items():
-            new = [value for value, _ in other.counts or () if value not in known]
-            if new or other.counts is None:
-                what = f"the class {some(new)}" if new else "very many values"
-                raise InputError(
-                    f"The {split} data has {what} in {self.name!r}, but the model was trained on {some(classes)}. "
-                    "Use those labels, or load the model in a FILE.py:FUNCTION that gives it a new last layer."
-                )
-        counts = tuple(self.counts.get(value, 0) for value in classes)
-        return Head(self.name, task, 1 if task == "binary" else len(classes), classes, counts, sum(counts), self.shape)
-
-    def _regression(self) -> Head:
-        if self.counts and isinstance(next(iter(self.counts)), str):
-            raise InputError(f"Regression needs numbers, but {self._found()}. Set task, or use a classifier.")
-        if self.surely_positions or (self.maybe_positions and self.follows_steps):
-            return Head(self.name, "regression", 1, positions=self.shape)
-        return Head(self.name, "regression", self.shape[-1] or 1, positions=self.shape[:-1])
-
-    def _by_column(self, task: Task, form: Form) -> Head:
-        counts = tuple(self.train.column_sums)
-        for split, other in self.statistics.items():
-            zero_one = {value for value, _ in other.counts or [(2, 0)]} <= {0, 1}
-            fits = zero_one if task == "multilabel" else other.sums_to_one and (zero_one or form == "vectors")
-            fits = fits or (form == "vectors" and task == "multiclass" and self._has_a_column_per_class)
-            if len(other.column_sums) != len(counts) or not fits:
-                raise InputError(
-                    f"The {split} labels of {self.name!r} are not {task} rows of {len(counts)} like {self.where}."
-                )
-            self._name_unseen(split, [i for i, count in enumerate(other.column_sums) if count and not counts[i]])
-        if task != "multilabel" and sum(count > 0 for count in counts) < 2:
-            raise self._single_class(counts.index(max(counts)))
-        units = 1 if task == "binary" else len(counts)
-        return Head(
-            self.name, task, units, tuple(range(len(counts))), counts, self.train.vectors, self.shape[:-1], form
-        )
-
-    def _by_value(self, task: Task) -> Head:
-        if any(other.counts is None for other in self.statistics.values()):
-            raise InputError(f"{self.where} has more than the limit of {MAX_CLASSES:,} classes. Is it task=regression?")
-        if not self.counts:
-            raise InputError(f"Every label of {self.where} is the ignored one.")
-        if len(self.counts) == 1:
-            raise self._single_class(*self.counts)
-        if task == "binary" and len(self.counts) > 2:
-            raise InputError(
-                f"The head {self.name!r} is binary, by the task setting or the model's sigmoid, but {self._found()}. "
-                f"Use task=multiclass and an output of {len(self.counts):,} units."
-            )
-        values = set(self.counts)
-        for split, other in self.statistics.items():
-            unseen = [value for value, _ in other.counts or () if value not in self.counts]
-            if unseen and task == "binary":
-                raise InputError(
-                    f"The class {some(unseen)} of {self.name!r} appears only in the {split} data; "
-                    f"{self.where} has {some(self.counts)}. Label both alike, or leave the {split} part out."
-                )
-            self._name_unseen(split, unseen)
-            values.update(unseen)
-        classes = sorted(values) if task == "binary" else self._as_model_numbers_them(sorted(values))
-        counts = tuple(self.counts.get(value, 0) for value in classes)
-        units = 1 if task == "binary" else len(classes)
-        return Head(self.name, task, units, tuple(classes), counts, sum(counts), self.shape)
-
-    def _as_model_numbers_them(self, values: list[Label]) -> list[Label]:
-        """As under `fit`, a wider output takes labels with gaps as column numbers: a vocabulary, say."""
-        units = self.hint and self.hint.units
-        complete = _run_from(values) == 0 and not self.shape if self.train.whole else True
-        complete = complete and not (self.hint and self.hint.compiled and self.train.whole)
-        if not units or units <= len(values) or self.named or complete or not set(values) <= set(range(units)):
-            return values
-        self.warnings.append(
-            f"The model has {units:,} columns for {self.name!r}, which has {len(values):,} classes. "
-            "Each label is taken as the number of its column."
-        )
-        return list(range(units))
-
-    def _name_unseen(self, split: str, values: list) -> None:
-        if values:
-            self.warnings.append(
-                f"The class {some(values)} of {self.name!r} appears only in the {split} data, so it cannot be learned."
-            )
-
-    def _single_class(self, value: Label) -> InputError:
-        return InputError(f"{self.where} has a single class to train on, {value!r}. Add examples of another.")
-
-    def _found(self) -> str:
-        values = f"the values {some(self.counts)}" if self.counts else "very many values"
-        return f"{self.where} has labels of shape {self.shape} with {values}"
-
-
-def _run_from(values: list) -> int | None:
-    """The first of sorted whole numbers that have no gap."""
-    return values[0] if values[-1] - values[0] == len(values) - 1 else None
