@@ -79,8 +79,10 @@ def _of_flags(targets: tf.Tensor, predictions: tf.Tensor, real: tf.Tensor) -> Su
 
 
 def _counts(indices: tf.Tensor, counted: tf.Tensor, length: int) -> tf.Tensor:
-    indices = tf.where(counted, indices, tf.constant(-1, tf.int64))  # A negative index is left out.
-    return tf.math.unsorted_segment_sum(tf.ones_like(indices, tf.float64), indices, length)
+    size = tf.constant(length + 1, tf.int64)  # The last bin takes those that do not count.
+    flat = tf.reshape(tf.where(counted, indices, size - 1), [-1])
+    # tf.math.bincount would look for the largest index first, which leaves the result's shape open.
+    return tf.raw_ops.DenseBincount(input=flat, size=size, weights=tf.zeros(0, tf.int32))[:length]
 
 
 def _binned(around_zero: tf.Tensor, bins: int) -> tf.Tensor:
