@@ -55,7 +55,8 @@ class Fit:
         self.model.fit(self.x, self.y, self.batch_size, verbose=0)
 
     def warm_up(self) -> None:
-        x, y = keras.tree.map_structure(lambda array: array[: 64 * self.batch_size], (self.x, self.y))
+        rows = max(self.model.steps_per_execution, 8) * self.batch_size
+        x, y = keras.tree.map_structure(lambda array: array[:rows], (self.x, self.y))
         self.model.fit(x, y, self.batch_size, verbose=0)
 
 

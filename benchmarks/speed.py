@@ -45,7 +45,7 @@ def from_disk(folder: Path, build: Callable[[], keras.Model]) -> dict[str, Job]:
 
 
 def recurrent(folder: Path, build: Callable[[], keras.Model], others: Callable[..., dict[str, Work]]) -> None:
-    _, x, y = binary(folder, 8192, 100, 16)
+    _, x, y = binary(folder, 4096, 100, 16)
     title = f"Two-layer {build.__name__.upper()}, batch 64, 100 steps x 16 features"
     compare(title, len(x), "examples", from_disk(folder, build) | others(build, x, y), ROUNDS)
 
