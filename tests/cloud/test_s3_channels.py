@@ -10,6 +10,7 @@ import s3_server
 from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, read_epoch
 from support import command, prepared, save, table
 from tapetrain import InputError, JobError
+from tapetrain.data.archives import find_archives
 from tapetrain.storage import boto, s3
 
 
@@ -150,3 +151,12 @@ def test_the_commands_take_a_uri(server, capsys):
     assert command("evaluate", "out", place, "--json") == 0
     accuracy = (np.load("p.npz")["y"].argmax(axis=1) == table(classes=3)["y"]).mean()
     assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(accuracy)
+
+
+@pytest.mark.parametrize(("rows", "requests"), [(40, 1), (2000, 3)])
+def test_an_archives_headers_take_few_requests(bucket, monkeypatch, rows, requests):
+    bucket.put_object(Key="train.npz", Body=save("train.npz", **table(rows)).read_bytes())
+    spans, real = [], s3.S3File._span
+    monkeypatch.setattr(s3.S3File, "_span", lambda *it: spans.append(it) or real(*it))
+    (archive,) = find_archives("s3://bucket/train.npz")
+    assert (archive.listing(), len(spans)) == (f"'X' ({rows}, 5) float32, 'y' ({rows},) int64", requests)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tapetrain
 from epochs import assert_resumes_exactly, loader_of, micro_batches, read_epoch
@@ -12,6 +13,9 @@ from tapetrain import InputError
 from tapetrain.base.inputs import PADDING
 from tapetrain.data import augmentation
 from tapetrain.data.augmentation import Augmentation
+from tapetrain.data.readers import BatchFormat
+from tapetrain.data.tasks import infer_heads
+from tapetrain.settings import parse_settings
 
 
 def jitter(example, rng):
@@ -104,6 +108,9 @@ def test_the_setting_names_a_file_for_inspect_and_the_dataset(capsys):
         (lambda it: it | {"X": it["X"][1:]}, r"changed 'X' from the shape \(4,\) to \(3,\)"),
         (lambda it: it | {"y": 0.5}, "changed 'y' from int64 to float64"),
         (lambda it: it | {"y": "one"}, "changed 'y' from int64 to <U3"),
+        (lambda it: it | {"X": [300] * 4}, "changed 'X' from uint8 to int64"),
+        (lambda it: it | {"X": tf.cast(it["X"], "int32")}, "changed 'X' from uint8 to int32"),
+        (lambda it: it | {"X": [[1], [1, 2]]}, "changed 'X' to rows of different lengths"),
         (lambda it: {"X": it["X"]}, "gave the keys 'X'. Return a dict of 'X', 'y'"),
         (lambda it: None, "gave a NoneType"),
     ],
@@ -124,3 +131,25 @@ def test_randomness_from_elsewhere_gets_a_warning(capsys):
     own = np.random.default_rng(0)
     Augmentation(lambda it, _: jitter(it, own), 0).try_out(loader_of(data).format, data.train)
     assert "gave two results for one example" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("labels", "change", "message"),
+    [
+        (np.arange(3), {"y": 7}, "<lambda> gave a label of no class. 'y' has the label 7"),
+        (np.arange(3), {"weights": -1}, "Row 0 of .* gave a negative weight"),
+        (np.eye(3), {"y": np.array([0.8, 0.1, 0.1])}, "Row 0 of .* gave fractions in the one-hot label 'y'"),
+    ],
+)
+def test_what_training_would_misread_is_refused(labels, change, message):
+    data = prepared({"X": np.ones((3, 2)), "y": labels, "weights": np.ones(3)})
+    format = BatchFormat(data.inputs, infer_heads(data.splits, data.statistics, parse_settings({}))[0])
+    with pytest.raises(InputError, match=message):
+        Augmentation(lambda it, _: it | change, 0).try_out(format, data.train)
+
+
+def test_the_advice_on_waiting_names_what_is_slow(from_disk):
+    np.savez_compressed("train.npz", **table())
+    assert "a deflated one" in loader_of(prepared(shuffle="blocks")).cure_for_waiting
+    assert loader_of(prepared(table())).cure_for_waiting is None
+    assert "function jitter" in loader_of(prepared(table()), augmentation=Augmentation(jitter, 0)).cure_for_waiting

@@ -38,12 +38,32 @@ def test_columns_equal_numpys(small_blocks, either_way, order, write, shuffle, m
     assert [*data.inputs, *data.train.labels] == ["Data_to_minus3_to_2", "Data_3_1", "Data_minus1"]
 
 
-def test_one_table_trains_and_its_model_finds_the_columns_again():
+def test_one_table_trains_and_its_model_finds_the_columns_again(capsys):
     path = save("table.npz", data=TABLE)
     fit("mlp", path, input_keys="data[:, :-1]", label_keys="data[:, -1]", model_units=2)
     assert command("predict", "out", save("new.npz", other_name=TABLE), "--output", "p.npz") == 0
     expected = serve(data_to_minus1=TABLE[:, :-1].astype(np.float32))["data_minus1"]
     np.testing.assert_allclose(np.load("p.npz")["data_minus1"], expected, atol=1e-6)
+    assert command("evaluate", "out", save("unlabelled.npz", data=TABLE[:, :-1]), "--input-keys", "data") == 2
+    assert "'data[:, -1]' lies inside the input" in capsys.readouterr().err
+
+
+def test_tables_of_different_widths_have_no_common_last_column():
+    keys, wider = {"input_keys": "data[:, :3]", "label_keys": "data[:, -1]"}, np.hstack([TABLE, TABLE])
+    narrow, wide = save("d/a.npz", data=TABLE), save("d/b.npz", data=wider)
+    for channels in ((narrow, wide), ("d",)):
+        with pytest.raises(InputError, match=r"a\.npz has 6 columns, but .*b\.npz has 12 columns"):
+            prepared(*channels, **keys)
+    assert len(prepared("d", **keys | {"label_keys": "data[:, 5]"}).train) == 120
+
+
+def test_sentences_of_different_lengths_give_their_next_tokens(capsys):
+    data = prepared({"X": [[1, 2, 3], [4, 5, 6, 7]]}, input_keys="X[:, :-1]", label_keys="X[:, 1:]")
+    assert [it.take(np.arange(2)).tolist() for it in data.train.columns] == [
+        [[1, 2, 0], [4, 5, 6]],
+        [[2, 3, 0], [5, 6, 7]],
+    ]
+    assert not capsys.readouterr().err
 
 
 def test_other_columns_are_other_data():
@@ -60,7 +80,8 @@ def test_other_columns_are_other_data():
         ({"input_keys": "data[:, 9:]", "label_keys": []}, "must keep every row and some columns"),
         ({"input_keys": "data[:, exit()]", "label_keys": []}, "is not understood"),
         ({"input_keys": "data[:, 'age']", "label_keys": []}, "does not fit"),
-        ({"input_keys": "data[1:, 0]", "label_keys": []}, "has no array"),
+        ({"input_keys": "data[1:, 0]", "label_keys": []}, "has no array .* can choose columns, .* but not rows"),
+        ({"input_keys": "data[..., ::-1, :]", "label_keys": []}, "must keep every row"),
     ],
 )
 def test_mistakes_in_columns(settings, message):
@@ -89,6 +110,11 @@ def test_a_dict_may_hold_lists_of_examples_of_different_sizes():
     assert data.inputs["X"].shape == (None, 3)
 
 
+def test_a_dict_may_hold_none_and_text_of_any_width():
+    data = prepared({"X": TABLE[:2], "y": np.array(["a", "bb"], "T"), "sample_weight": None})
+    assert (data.train.weights, data.statistics["train"].labels["y"].counts) == (None, [("a", 1), ("bb", 1)])
+
+
 def test_a_job_on_a_dict_resumes_exactly(monkeypatch):
     assert_resumes_exactly(MappingProxyType(table()), monkeypatch, {"data": table()})
 
@@ -101,6 +127,7 @@ def test_a_job_on_a_dict_resumes_exactly(monkeypatch):
         (lambda: TABLE, "validation is a ndarray"),
         (lambda: {"X": {"a": TABLE}}, "'X' in the dict given as validation is a dict"),
         (lambda: {0: TABLE}, "must be text"),
+        (lambda: {"X": np.ma.masked_less(TABLE, 0)}, "'X' in the dict given as validation has masked values"),
     ],
 )
 def test_anything_else_is_told_what_to_pass(data, message):

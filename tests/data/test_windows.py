@@ -7,7 +7,7 @@ import pytest
 
 import tapetrain
 from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, read_epoch
-from support import command, fit, objects, prepared, save, serve
+from support import command, fit, objects, prepared, save, serve, started
 from tapetrain import InputError
 
 
@@ -80,7 +80,12 @@ def test_predict_and_evaluate_cut_a_series_as_the_job_did(capsys):
     np.testing.assert_allclose(np.load("p.npz")["X_1"], expected, atol=1e-5)
     assert command("predict", "out", save("ready.npz", X=windows), "--output", "p.npz", "--label-keys", "[]") == 0
     np.testing.assert_allclose(np.load("p.npz")["X_1"], expected, atol=1e-5)
+    assert command("predict", "out", save("latest.npz", X=x[-5:]), "--output", "p.npz") == 0
+    np.testing.assert_allclose(np.load("p.npz")["X_1"], expected[-1:], atol=1e-5)
     capsys.readouterr()
+    for file, reason in (("latest.npz", "past the end of the series"), ("ready.npz", "'X[:, 1]' is no label")):
+        assert command("evaluate", "out", file) == 2
+        assert reason in capsys.readouterr().err
     assert command("evaluate", "out", path, "--json") == 0
     assert f'"mae": {final["test_mae"]:.3f}'[:-1] in capsys.readouterr().out
 
@@ -128,3 +133,27 @@ def test_a_label_inside_its_own_window_gets_a_warning(capsys):
     assert not capsys.readouterr().err
     prepared(window=3, label_keys="X")
     assert "can copy its answers. Set horizon=1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "label", "horizon", "shape"),
+    [("lstm", "X[:, 0]", 8, (8,)), ("lstm", "X", 8, (8, 8)), ("auto", "X", 1, (8,))],
+)
+def test_a_forecast_as_long_as_its_window_sees_the_windows_last_row(model, label, horizon, shape):
+    x = np.random.default_rng(0).normal(size=(30, 8)).astype(np.float32)
+    run = started(model, {"X": x}, window=8, horizon=horizon, label_keys=label)
+    one, other = run.model(np.array([x[:8], [*x[:7], x[20]]])).numpy()
+    assert one.shape == shape and (one != other).all()
+    assert run.description.recipe.get("model_reads") == ("sequence" if model == "auto" else None)
+
+
+def test_weights_for_each_value_are_cut_like_their_labels():
+    y = np.arange(18.0).reshape(9, 2)
+    data = prepared({"X": np.arange(9.0), "y": y, "weights": y}, window=3, horizon=2)
+    rows = np.arange(len(data.train))
+    np.testing.assert_array_equal(data.train.take(data.train.weights, rows), [y[row + 3 : row + 5] for row in rows])
+
+
+def test_series_side_by_side_get_a_warning(capsys):
+    prepared({"X": np.ones((9, 20, 2))}, window=4, label_keys=[])
+    assert "has the shape (20, 2), and window takes it for one time step" in capsys.readouterr().err

@@ -83,10 +83,7 @@ def prepare(
 ) -> Trainer:
     """Load the data, build the model, and restore the newest checkpoint."""
     folder = CheckpointFolder(output.checkpoints, output.sync)
-    built_in, augmented = (
-        model is None and settings.model in model_places.BUILT_IN_MODELS,
-        bool(augment or settings.augment),
-    )
+    built_in = model is None and settings.model in model_places.BUILT_IN_MODELS
     check = check_for(channels, settings, built_in and settings.normalize != "false", cluster)
     identity.check_same_settings(settings, shuffle_for(channels, settings), check.quick, cluster)
     splits = find_splits(channels, settings, model is not None, cluster)
@@ -101,6 +98,7 @@ def prepare(
         choices = recipe.kept(saved.run.recipe, settings) if saved and by_recipe else {}
         shuffle = choose_shuffle(splits, channels, settings, cluster, saved.run.data.shuffle if saved else None)
         if saved:
+            augmented = bool(augment or settings.augment)
             ours = identity.DataIdentity.of(recipe.with_choices(settings, choices), shuffle, splits, augmented)
             identity.check_same_run(saved.run.data.compared_with(ours), folder.path, settings.resume == "continue")
         data = load_data(splits, channels, shuffle, check, saved.run.statistics if saved else None)

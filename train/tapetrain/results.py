@@ -36,8 +36,8 @@ class Results:
         with console.progress("Checking the export"):
             self._exporter = Exporter(trainer.served, keys, output.model, Windows.of(trainer.settings))
             self._exporter.check()
-        shuffle = None if data.train.in_memory else data.order.shuffle
-        self._log = Log(heads, trainer.best.monitor, trainer.settings.epochs, trainer.steps.learning_rate, shuffle)
+        cure = trainer.runner.loader.cure_for_waiting
+        self._log = Log(heads, trainer.best.monitor, trainer.settings.epochs, trainer.steps.learning_rate, cure)
 
     def start(self) -> list[Hook]:
         """Print the plan, and give the hooks that report each epoch."""

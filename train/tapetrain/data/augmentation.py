@@ -1,7 +1,7 @@
 """Run the user's `augment` function on each training example, with random numbers of that example's own."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,8 +38,19 @@ class Augmentation:
         self._function, self._seed = function, seed
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def applied(self, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int) -> Batch[np.ndarray]:
-        """The batch is what `BatchFormat.take` gave for these rows. It is changed in place."""
+    def read(self, format: BatchFormat, examples: Examples, rows: np.ndarray, epoch: int) -> Batch[np.ndarray]:
+        """As `format.read` does, with the function applied before the labels are encoded."""
+        batch = format.take(examples, rows)
+        self._apply(batch, examples, rows, epoch)
+        for fault, found in _unusable(batch, format):
+            if found.any():
+                raise InputError(f"{self._where(examples, rows[np.argwhere(found)[0, 0]])} gave {fault}")
+        try:
+            return format.encode(batch)
+        except InputError as error:
+            raise InputError(f"The augment function {self.name} gave a label of no class. {error}") from None
+
+    def _apply(self, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int) -> None:
         text = [name for name, it in batch.labels.items() if it.dtype.kind in "SU"]
         batch.labels.update({name: batch.labels[name].astype(object) for name in text})  # A new label may be longer.
         entries = _entries(batch, examples)
@@ -48,17 +59,16 @@ class Augmentation:
         def augment(places: np.ndarray) -> None:
             for place in places.tolist():
                 corners = {name: (place, *map(slice, it[place])) for name, it in shapes.items()}
-                self._change(entries, corners, int(rows[place]), epoch)
+                self._change(examples, entries, corners, int(rows[place]), epoch)
 
         threads = min(os.cpu_count() or 1, _MOST_THREADS) if examples.example_bytes >= _BYTES_THAT_REPAY_THREADS else 1
         in_threads(augment, np.array_split(np.arange(len(rows)), threads), threads)
         batch.labels.update({name: batch.labels[name].astype(examples.labels[name].dtype.kind) for name in text})
-        return batch
 
     def try_out(self, format: BatchFormat, examples: Examples) -> None:
         """Find mistakes before training."""
         rows = samples.first(examples, 4)
-        one, other = (self.applied(format.take(examples, rows), examples, rows, 0) for _ in range(2))
+        one, other = (self.read(format, examples, rows, 0) for _ in range(2))
         differs: list[bool] = []
         map_batches(lambda *pair: differs.append(pair[0].tobytes() != pair[1].tobytes()), one, other)
         if any(differs):
@@ -67,25 +77,27 @@ class Augmentation:
                 "resumed exactly. Draw all random numbers from its second argument."
             )
 
-    def _change(self, entries: dict[str, _Entry], corners: dict[str, tuple], row: int, epoch: int) -> None:
+    def _change(
+        self, examples: Examples, entries: dict[str, _Entry], corners: dict[str, tuple], row: int, epoch: int
+    ) -> None:
         example = {name: np.array(it.targets[0][corners[name]], it.dtype) for name, it in entries.items()}
         shapes = {name: value.shape for name, value in example.items()}
         try:
             result = self._function(example, np.random.default_rng([self._seed, epoch, row]))
         except (Exception, SystemExit):
-            with blaming(f"{self._where(entries, row)} failed"):
+            with blaming(f"{self._where(examples, row)} failed"):
                 raise
         if not isinstance(result, Mapping) or result.keys() != entries.keys():
             found = f"the keys {console.some(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
-            raise InputError(f"{self._where(entries, row)} gave {found}. Return a dict of {console.some(entries)}.")
+            raise InputError(f"{self._where(examples, row)} gave {found}. Return a dict of {console.some(entries)}.")
         for name, entry in entries.items():
             if fault := _fault(result[name], entry, shapes[name]):
-                raise InputError(f"{self._where(entries, row)} changed {name!r} {fault}")
+                raise InputError(f"{self._where(examples, row)} changed {name!r} {fault}")
             for target in entry.targets:
                 target[corners[name]] = np.asarray(result[name])[()]
 
-    def _where(self, entries: dict[str, _Entry], row: int) -> str:
-        return f"{next(iter(entries.values())).column.locate(row)}: the augment function {self.name}"
+    def _where(self, examples: Examples, row: int) -> str:
+        return f"{examples.columns[0].locate(row)}: the augment function {self.name}"
 
 
 def _entries(batch: Batch[np.ndarray], examples: Examples) -> dict[str, _Entry]:
@@ -102,15 +114,28 @@ def _entries(batch: Batch[np.ndarray], examples: Examples) -> dict[str, _Entry]:
 
 
 def _fault(value: Any, entry: _Entry, shape: tuple[int, ...]) -> str | None:
-    array, dtype = np.asarray(value), entry.dtype
+    try:
+        array, dtype = np.asarray(value), entry.dtype
+    except ValueError:
+        return "to rows of different lengths. Return an array of its shape."
     if array.shape != shape:
         return f"from the shape {shape} to {array.shape}. Keep its shape: after a crop, pad or resize it back."
-    if dtype.kind in "SU" or not isinstance(value, np.ndarray | np.generic):  # A Python value has a kind, but no width.
-        fits = np.can_cast(array.dtype, dtype, "same_kind") or {array.dtype.kind, dtype.kind} == {"i", "u"}
-        fits = fits and (array.dtype.kind in "SU") == (dtype.kind in "SU")
-    else:
+    if dtype.kind in "SU":
+        return None if array.dtype.kind in "SU" else f"from text to {array.dtype}. Return text."
+    if hasattr(value, "dtype"):
         fits = array.dtype in (dtype, entry.column.dtype)
+    else:  # A Python number has no width, so it fits unless the cast would change it.
+        fits = array.dtype.kind in "biuf" and (dtype.kind == "f" or np.array_equal(array.astype(dtype), array))
     return None if fits else f"from {dtype} to {array.dtype}. Keep its dtype, with .astype({dtype.name!r})."
+
+
+def _unusable(batch: Batch[np.ndarray], format: BatchFormat) -> Iterator[tuple[str, np.ndarray]]:
+    """What training would misread with no error, and where the batch has it."""
+    yield "a negative weight. Weights must be 0 or more.", batch.weights < 0
+    for name, head in format.scored_heads.items():
+        if head.form == "one_hot" and name not in format.saved_labels:
+            fault = f"fractions in the one-hot label {name!r}. Set label_smoothing, or compile a model with its loss."
+            yield fault, (batch.labels[name] != 0) & (batch.labels[name] != 1)
 
 
 def augmentation_of(setting: str | None, given: Augment | None, code: Path | None, seed: int) -> Augmentation | None:

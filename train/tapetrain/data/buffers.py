@@ -45,6 +45,9 @@ class Buffers:
         # Another pass or another replica may go back to the start of the batch.
         back = max(low - min(self._batching.batch_size, self._order.buffer_rows // 2), 0)
         oldest, first, last = self._order.buffer_of(np.array([back, low, positions.max()])).tolist()
+        if last - first >= _MOST_HELD and len(positions) < np.ptp(positions) // 2:
+            # Examples of one shape may lie all over a large batch. Their buffers would not fit in memory.
+            return self._examples, self._examples.rows(self._order.examples(epoch, positions))
         wanted = [(epoch, number) for number in range(first, last + 1)]
         following = (epoch, last + 1) if last + 1 < self._order.buffers else (epoch + 1, 0)
         beside = (epoch, oldest) if oldest < first and (epoch, oldest) in self._buffers else following

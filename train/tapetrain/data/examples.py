@@ -29,6 +29,7 @@ class Examples:
     files: tuple[FileRows, ...]
     holdout: Holdout | None = None
     held_out: bool = False  # Whether validation_split took these from the training data.
+    windowed: bool = False  # Then an input's first axis is time, and no label belongs to one of its steps.
     missing_labels: str | None = None  # Why no labels were found, in case the model turns out to need some.
     shards: Shards | None = None
     own_only: bool = False  # With shards: whether only this host's examples count.

@@ -36,10 +36,8 @@ def inspect(path: Channel, settings: Settings) -> dict[str, Any]:
                 "weight_key": examples.weights.key if examples.weights else None,
                 "fingerprint": examples.fingerprint,
             }
-        check, augmentation = (
-            check_for(channels, settings),
-            augmentation_of(settings.augment, None, None, settings.seed),
-        )
+        check = check_for(channels, settings)
+        augmentation = augmentation_of(settings.augment, None, None, settings.seed)
         # A full pass reads in order, and so needs no staging.
         staged = check.quick or augmentation
         statistics = load_data(splits, channels, "blocks", check).statistics if staged else check.run(splits, {})

@@ -65,10 +65,10 @@ def find_key(archive: Archive, key: str) -> str:
         alike = [name for name in archive.arrays if name.lower() == wanted.lower()]
         if len(alike) == 1:
             return alike[0]
-    raise MissingKey(
-        f"{archive.path} has no array {key!r}. It holds {archive.listing()}. "
-        "Every archive needs the arrays of input_keys and label_keys."
-    )
+    advice = "Every archive needs the arrays of input_keys and label_keys."
+    if key.partition("[")[0] in archive.arrays:
+        advice = "A key can choose columns, as in data[:, -1], but not rows."
+    raise MissingKey(f"{archive.path} has no array {key!r}. It holds {archive.listing()}. {advice}")
 
 
 def find_array(archive: Archive, key: str) -> Array:
@@ -108,6 +108,8 @@ def _usual_labels(archive: Archive, names: list[str], settings: Settings) -> str
     advice = ""
     if settings.window and tables:
         advice = f" To forecast a series, name it or a column of it, as in {tables[0]}[:, 0], and set horizon."
+    elif settings.window:
+        advice = " To forecast a series, name the series itself, and set horizon."
     elif len(tables) == 1:
         advice = f" For a last column, set input_keys='{tables[0]}[:, :-1]' and label_keys='{tables[0]}[:, -1]'."
     return _the_one(archive, found, "labels", advice)

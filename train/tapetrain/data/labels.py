@@ -33,8 +33,11 @@ class Labels:
         self.shape = column.shape[:-1] if is_column else column.shape
         # Whether the last axis may run over time steps or pixels, and whether it must.
         self.surely_positions = is_column or not self.shape or self.shape[-1] is None or column.dtype.kind in "SU"
+        # A window may be as long as a row of labels by chance. Then only a model with an output per step pairs them.
+        may_pair = not train.windowed or bool(hint and len(hint.shape) > len(self.shape))
         self.maybe_positions = self.surely_positions or any(
-            other.shape[: len(self.shape)] == self.shape
+            may_pair
+            and other.shape[: len(self.shape)] == self.shape
             and (len(other.shape) > 1 or other.dtype.kind in "iu")
             and (other is not column or other.dtype.kind in "iu")
             for other in train.inputs.values()

@@ -43,7 +43,7 @@ class Reader:
             examples, rows = self.examples, self.rows(epoch, positions)
         if not self.augmentation:
             return self.format.read(examples, rows)
-        return self.format.encode(self.augmentation.applied(self.format.take(examples, rows), examples, rows, epoch))
+        return self.augmentation.read(self.format, examples, rows, epoch)
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,20 @@ class Loader:
         batching = self.batching
         alike = batching.even and batching.examples % batching.batch_size == 0 and not self.splits_by_shape
         return batching.largest_micro_batch if alike else None
+
+    @property
+    def cure_for_waiting(self) -> str | None:
+        """What to tell a user whose steps wait for these examples."""
+        cures = [f"Make the augment function {self.augmentation.name} faster"] if self.augmentation else []
+        if self.examples.in_memory:
+            return cures[0] if cures else None
+        if self.order.shuffle == "rows":
+            cures.append("shuffle=blocks makes few, large reads")
+        elif self.examples.slow:
+            cures.append("A local file that np.savez wrote is read faster than one in S3 or a deflated one")
+        else:
+            cures.append("A local SSD is faster")
+        return ". ".join(cures)
 
     def for_evaluation(self, examples: Examples) -> "Loader":
         """In batches of the training's size, as under `fit`: a loss or a metric may compare a batch's examples."""

@@ -30,6 +30,7 @@ def open_splits(sources: FoundFiles, settings: Settings, pieces_of: PiecesOf = p
     rows = {split: open_examples(source, pieces_of) for split, source in sources.by_split.items()}
     train, windows = rows.pop("train"), Windows.of(settings)
     sources.warnings.extend(_labels_in_inputs(train, settings))
+    sources.warnings.extend(windows.doubts_about(train) if windows else ())
     if fraction := settings.validation_split:
         parts = windows.cut_in_two(train, fraction) if windows else _with_holdout(train, fraction, settings.seed)
         splits = dict(zip(("train", "validation"), parts, strict=True))
@@ -57,21 +58,22 @@ def _with_holdout(examples: Examples, fraction: float, seed: int) -> tuple[Examp
 
 
 def _labels_in_inputs(rows: Examples, settings: Settings) -> list[str]:
-    """Warnings. An autoencoder's labels, which are its whole input, get none."""
+    """Warnings. Labels of the input's own shape get none: an autoencoder's, or each step's next one."""
     cure = "Set horizon=1 to predict the next row." if settings.window else "Leave those columns out of input_keys."
     return [
         f"The input {column.key!r} holds the labels {label.key!r}, so the model can copy its answers. {cure}"
         for label in rows.labels.values()
         for column in rows.inputs.values()
-        if not settings.horizon and (settings.window or column is not label) and _overlap(column, label)
+        if not settings.horizon and (settings.window or column.shape != label.shape) and overlap(column, label)
     ]
 
 
-def _overlap(one: Column, other: Column) -> bool:
+def overlap(one: Column, other: Column) -> bool:
+    """Whether some stored values belong to both."""
     first, second = (column.stored.pieces[0] for column in (one, other))
     if first.member != second.member or not (first.columns and second.columns):
         return first.member == second.member
-    used = np.zeros((1, *first.member.shape[1:]), bool)
+    used = np.zeros((1, *first.whole_shape), bool)
     used[first.columns] = True
     return bool(used[second.columns].any())
 
@@ -105,6 +107,8 @@ def open_examples(source: SplitFiles, pieces_of: PiecesOf = pieces_of) -> Exampl
 
 
 def _checked(examples: Examples) -> Examples:
+    for column in examples.columns:
+        _check_widths(column.key, column.stored.pieces)
     for column in examples.inputs.values():
         if column.dtype.kind in "SU":
             raise InputError(f"{column.origin} holds text, which only labels may. Encode it as numbers.")
@@ -129,6 +133,14 @@ def _checked(examples: Examples) -> Examples:
     return examples
 
 
+def _check_widths(key: str, pieces: list[Piece]) -> None:
+    """In tables of different widths, a key that counts from the end would name different columns."""
+    tables = {it.member.shape[1]: it.member for it in pieces if it.dtype.kind == "f" and len(it.member.shape) == 2}
+    if len(tables) > 1 and "-" in slices.split_key(key)[1]:
+        one, other, *_ = (f"{member} has {width} columns" for width, member in tables.items())
+        raise InputError(f"Archives disagree: {one}, but {other}, so {key!r} differs in meaning. Save them alike.")
+
+
 def _has_a_weight_per_label(weights: Column, examples: Examples) -> bool:
     shape = weights.shape[:-1] if weights.shape[-1:] == (1,) else weights.shape
     return not shape or any(label.shape[: len(shape)] == shape for label in examples.labels.values())
@@ -147,6 +159,7 @@ def _named_like(train: Examples, other: Examples) -> Examples:
     for ours, theirs in zip(
         [*train.inputs.values(), *train.labels.values()], [*other.inputs.values(), *other.labels.values()], strict=True
     ):
+        _check_widths(ours.key, [ours.stored.pieces[0], theirs.stored.pieces[0]])
         # Labels may be a column in one split and flat in another.
         flat = {ours.shape, theirs.shape} <= {(), (1,)}
         fractions = ours in train.inputs.values() and theirs.dtype.kind == "f" and ours.dtype.kind != "f"

@@ -50,6 +50,15 @@ class Windows:
         counts = self._counts(series, warn=False)
         return WindowedColumn(column.stored, np.full_like(counts, self.window - 1), counts, self.stride, None)
 
+    def doubts_about(self, series: Examples) -> list[str]:
+        """Warnings for inputs that look like many series side by side, or like windows."""
+        return [
+            f"Each row of {column.origin} has the shape {column.shape}, and window takes it for one time step. "
+            "If each row is a series, save each as a file of its own."
+            for column in series.inputs.values()
+            if len(column.shape) == 2 and column.largest[0] >= self.window
+        ]
+
     def _span(self, series: Examples) -> int:
         """How many rows an example needs."""
         return self.window + (self.horizon if series.labels else 0)
@@ -62,7 +71,9 @@ class Windows:
             longest = max(short, key=lambda file: file.rows)
             cause = f"With {self}, an example needs {span:,} rows, but {longest.path} has {longest.rows:,}"
             if len(short) == len(series.files):
-                raise InputError(f"{cause}. Shorten window. A series has one row per time step.")
+                raise InputError(
+                    f"{cause}. A series has one row per time step. Give a longer one, or train with a shorter window."
+                )
             if warn:
                 console.warn(f"{cause}. So {console.counted(len(short), 'file')} will give no example.")
         return np.maximum((np.array([file.rows for file in series.files]) - span) // self.stride + 1, 0)
@@ -88,10 +99,12 @@ class Windows:
 
         label_row = self.window - 1 + (self._span(series) > self.window)
         label_length = self.horizon if self.horizon > 1 else None
+        per_position = series.weights and series.weights.shape not in ((), (1,))
         return replace(
             series,
+            windowed=True,
             inputs={name: from_row(it, 0, self.window) for name, it in series.inputs.items()},
             labels={name: from_row(it, label_row, label_length) for name, it in series.labels.items()},
-            weights=series.weights and from_row(series.weights, label_row, None),
+            weights=series.weights and from_row(series.weights, label_row, label_length if per_position else None),
             files=tuple(file._replace(rows=count) for file, count in zip(series.files, counts.tolist(), strict=True)),
         )

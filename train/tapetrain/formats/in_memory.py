@@ -37,6 +37,10 @@ def members_of(given: GivenArrays) -> list[Member]:
     for key, value in given.by_key.items():
         if not isinstance(key, str):
             raise InputError(f'The keys of {given} must be text, such as "X" and "y", but one is {key!r}.')
+        if value is None:  # As `fit` takes sample_weight=None.
+            continue
+        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            raise InputError(f"{key!r} in {given} has masked values. Replace them with .filled(), or drop their rows.")
         array = _as_array(value)
         if array.dtype.hasobject and not array.ndim:
             raise InputError(
@@ -50,6 +54,7 @@ def members_of(given: GivenArrays) -> list[Member]:
 
 def _as_array(value: Any) -> np.ndarray:
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError:  # A list of examples of different sizes.
         return np.fromiter(value, object, len(value))
+    return array.astype(object) if array.dtype.kind == "T" else array  # StringDType has no fixed width.

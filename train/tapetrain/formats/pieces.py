@@ -29,6 +29,7 @@ class Piece:
     first_row: int | None = 0  # Within the member; None if the member is one example.
     source: np.ndarray | StoredRows | None = None  # None until a deflated or Fortran-order member is staged.
     columns: slices.Index | None = None  # Those of the member's rows that a key names.
+    whole_shape: tuple[int, ...] = ()  # With `columns`: that of an example before they are chosen.
     copied: bool = False  # Whether the source holds just these examples, verified, and not the member's own rows.
 
     def __post_init__(self) -> None:
@@ -81,12 +82,11 @@ class Piece:
             self.source.read(rows, self.row_bytes, out, run or 1)
             return out
         # Whole rows are read, a bounded number at a time: they may be far wider than the columns that are kept.
-        whole_shape = self.member.shape[1:]
-        whole_bytes = math.prod(whole_shape) * self.dtype.itemsize
+        whole_bytes = math.prod(self.whole_shape) * self.dtype.itemsize
         step = max(_MOST_READ_AT_ONCE // (whole_bytes * (run or 1)), 1)
         for start in range(0, len(rows), step):
             some, kept = rows[start : start + step], out[start : start + step]
-            whole = np.empty((len(some) * (run or 1), *whole_shape), self.dtype)
+            whole = np.empty((len(some) * (run or 1), *self.whole_shape), self.dtype)
             self.source.read(some, whole_bytes, whole, run or 1)
             kept[...] = whole[self.columns].reshape(kept.shape)
         return out
@@ -162,7 +162,8 @@ def with_columns(piece: Piece, key: str) -> Piece:
         rows, *shape = np.empty((0, *piece.shape))[index].shape
     except (IndexError, TypeError, ValueError) as error:
         raise InputError(f"The key {key!r} does not fit {piece.member}, of shape {stored}: {error}.") from None
-    if rows or not all(shape):
+    axes = sum(part is not None and part is not Ellipsis for part in index)
+    if rows or not all(shape) or (index[0] is Ellipsis and axes == len(stored)):
         raise InputError(f"The key {key!r} must keep every row and some columns of {piece.member}, of shape {stored}.")
     source = piece.source[index] if isinstance(piece.source, np.ndarray) else piece.source
-    return replace(piece, shape=tuple(shape), source=source, columns=index)
+    return replace(piece, shape=tuple(shape), source=source, columns=index, whole_shape=piece.shape)

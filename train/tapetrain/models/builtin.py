@@ -27,6 +27,7 @@ class DataFacts:
     greatest: dict[str, int]  # Of inputs that may be tokens.
     inputs: dict[str, InputStatistics]  # Those that are standardised.
     targets: dict[str, InputStatistics]
+    windowed: bool  # Then each label needs the whole window, even where there are as many as it has steps.
 
 
 def build(model: str, spec: Spec, facts: DataFacts, reads: dict[str, str] | None) -> tuple[keras.Model, bool]:
@@ -48,7 +49,7 @@ def _by_name(
     kinds = {name: kind_for(described, model) for name, described in spec.inputs.items()}
     pad, features = {kinds[name] for name, it in spec.inputs.items() if None in it.shape} == {"lstm"}, []
     for name, described in spec.inputs.items():
-        per_step = _labels_follow_steps(kinds[name], described, spec.heads)
+        per_step = not facts.windowed and _labels_follow_steps(kinds[name], described, spec.heads)
         branch = Branch(name, described, spec.params, facts.inputs.get(name))
         features.append(
             branch.lstm(inputs[name], per_step, pad)
@@ -56,7 +57,10 @@ def _by_name(
             else getattr(branch, kinds[name])(inputs[name])
         )
     joined = _joined(features)
-    return {name: _output(joined, head, facts) for name, head in spec.heads.items()}, list(kinds.values()), pad
+    outputs = {
+        name: _output(joined, it, facts, it.positions if facts.windowed else ()) for name, it in spec.heads.items()
+    }
+    return outputs, list(kinds.values()), pad
 
 
 def _by_recipe(
@@ -75,7 +79,7 @@ def _by_recipe(
     outputs = {}
     for name, head in spec.heads.items():
         # Labels at positions that the inputs lack are those of several steps ahead.
-        follows = bool(head.positions) and all(branch.positions == head.positions for branch in branches)
+        follows = bool(head.positions) and not facts.windowed and all(it.positions == head.positions for it in branches)
         if None in head.positions and not follows:
             raise InputError(
                 f"{name!r} has a label at each of {head.positions} positions, which the inputs do not all have. "
@@ -91,7 +95,7 @@ def _by_recipe(
     return outputs, [branch.kind for branch in branches], pad
 
 
-def _output(features: Any, head: Head, facts: DataFacts, ahead: Shape = ()) -> Any:
+def _output(features: Any, head: Head, facts: DataFacts, ahead: Shape) -> Any:
     name, activation, scale = f"{head.name}_head", _ACTIVATIONS[head.task], facts.targets.get(head.name)
     if not ahead and not (head.task == "regression" and scale):
         return layers.Dense(head.units, activation, dtype="float32", name=name)(features)

@@ -26,7 +26,7 @@ class Log:
     monitor: str | None
     epochs: int
     learning_rate: Callable[[], float | None]
-    shuffle: str | None  # Set while there is advice to give on waiting for the disk.
+    cure_for_waiting: str | None  # None once it has been said.
 
     def epoch(self, record: dict[str, Any], speed: float, waiting: float) -> None:
         values = {name: value for name, value in record.items() if name not in ("examples", "seconds")}
@@ -40,10 +40,9 @@ class Log:
             values |= {} if rate is None else {"learning_rate": rate}
             # A head or a metric of the user's may be named final, like the figures of the exported weights.
             console.verbatim(pairs(values | timing).replace(" final_", r" final\x5f"))
-        if waiting > _HIGH_WAIT and record["seconds"] > 1 and self.shuffle:
-            cure = "shuffle=blocks makes few, large reads" if self.shuffle == "rows" else "A local SSD is faster"
-            console.warn(f"{waiting:.0%} of that epoch was spent waiting for data. {cure}.")
-            self.shuffle = None
+        if waiting > _HIGH_WAIT and record["seconds"] > 1 and self.cure_for_waiting:
+            console.warn(f"{waiting:.0%} of that epoch was spent waiting for data. {self.cure_for_waiting}.")
+            self.cure_for_waiting = None
 
     def end(self, metrics: dict[str, Any], output: Output, how_to_resume: str) -> None:
         final = metrics["final"]

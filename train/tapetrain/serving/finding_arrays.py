@@ -14,7 +14,7 @@ from tapetrain.base.slices import split_key
 from tapetrain.data.archives import Archive, find_archives, parts_by_split
 from tapetrain.data.examples import Examples
 from tapetrain.data.keys import Keys, MissingKey, find_key
-from tapetrain.data.opening import open_examples
+from tapetrain.data.opening import open_examples, overlap
 from tapetrain.data.splits import SplitFiles, part_for
 from tapetrain.data.windows import Windows
 from tapetrain.formats.columns import Column
@@ -50,8 +50,12 @@ def find_data(
             raise
         found = _open(archives, inputs, {}, ids)  # If the inputs or the ids are at fault, this says so.
         console.warn(f"The labels are not used. {error}")
-    if manifest.windows and _is_a_series(found.examples, manifest):
-        found = _as_windows(found, manifest.windows)
+    windows = manifest.windows if _is_a_series(found.examples, manifest) else None
+    if not settings.label_keys:
+        absent = _absent_labels(found.examples, manifest, windows)
+        found = found._replace(examples=_without_labels(found.examples, absent, needs_labels))
+    if windows:
+        found = FoundData(windows.cut(found.examples), found.ids and windows.at_the_end(found.ids, found.examples))
     for name, column in found.examples.inputs.items():
         _check_shapes(name, column, manifest.inputs[name])
     if found.ids and (found.ids.ragged or len(found.ids.shape) > 1):
@@ -150,9 +154,32 @@ def _is_a_series(examples: Examples, manifest: Manifest) -> bool:
     return all(len(it.shape) < len(manifest.inputs[name].shape) for name, it in examples.inputs.items())
 
 
-def _as_windows(found: FoundData, windows: Windows) -> FoundData:
-    series, ids = found
-    return FoundData(windows.cut(series), ids and windows.at_the_end(ids, series))
+def _absent_labels(examples: Examples, manifest: Manifest, windows: Windows | None) -> dict[str, str]:
+    """Why, for each head whose training key fits the data though its labels are not there."""
+    absent = {}
+    for name, label in examples.labels.items():
+        inside = {key: it for key, it in examples.inputs.items() if overlap(it, label)}
+        if windows and all(file.rows < windows.window + windows.horizon for file in examples.files):
+            absent[name] = f"With {windows}, the labels would lie past the end of the series."
+        elif inside and manifest.windows and not windows:
+            absent[name] = (
+                f"In windows that are saved ready-cut, {label.key!r} is no label. Name one with --label-keys."
+            )
+        elif not windows and any(
+            split_key(manifest.keys[key])[1] and it.shape != label.shape for key, it in inside.items()
+        ):
+            # The table was saved without its column of labels.
+            absent[name] = f"{label.key!r} lies inside the input. If it is the label, name it with --label-keys."
+    return absent
+
+
+def _without_labels(examples: Examples, absent: dict[str, str], needs_labels: bool) -> Examples:
+    kept = {name: it for name, it in examples.labels.items() if name not in absent}
+    for name, reason in absent.items():
+        if needs_labels and not kept:
+            raise InputError(f"{examples.files[0].path} has no labels to score against. {reason}")
+        console.warn(f"The head {name!r} is not scored. {reason}")
+    return replace(examples, labels=kept)
 
 
 def _check_shapes(name: str, column: Column, expected: Input) -> None:

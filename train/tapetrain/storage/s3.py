@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)  # Seconds between tries, beyond boto3's
 _PAUSES_AT_FIRST_CONTACT = 2  # A wrong address should be told soon.
 _MOST_REQUESTS = 32
 _WIDEST_GAP = 2**16  # Fetching this much for nothing is quicker than another request.
-_SPAN_BYTES, _HEADER_BUFFER, _STREAM_BUFFER = 2**22, 2**15, 2**25
+_SPAN_BYTES, _HEADER_BUFFER, _TAIL_BYTES, _STREAM_BUFFER = 2**22, 2**15, 2**15, 2**25
 _requests = threading.BoundedSemaphore(_MOST_REQUESTS)
 
 
@@ -81,9 +82,20 @@ class _Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         end = self._expected_end if self._position < self._expected_end else self._file.size
         count = max(min(len(buffer), end - self._position), 0)
-        self._file.read_ranges([self._position], [count], np.frombuffer(buffer, np.uint8)[:count])
+        out, from_end = np.frombuffer(buffer, np.uint8)[:count], self._file.size - self._position
+        if count and from_end <= _TAIL_BYTES and self._position >= self._expected_end:
+            out[:] = self._tail[-from_end:][:count]
+        else:
+            self._file.read_ranges([self._position], [count], out)
         self._position += count
         return count
+
+    @cached_property
+    def _tail(self) -> np.ndarray:
+        """An archive's index lies at its end, and zipfile seeks to and fro in it."""
+        tail = np.empty(min(self._file.size, _TAIL_BYTES), np.uint8)
+        self._file.read_ranges([self._file.size - len(tail)], [len(tail)], tail)
+        return tail
 
 
 def find_objects(uri: str) -> S3File | dict[str, S3File]:

@@ -84,6 +84,7 @@ def _facts(data: Data, settings: Settings, scales_targets: bool) -> builtin.Data
         greatest={name: greatest for name, (_, greatest) in found.ranges.items()},
         inputs={} if settings.normalize == "false" else found.inputs,
         targets={name: it.moments for name, it in found.labels.items() if it.moments and scales_targets},
+        windowed=data.train.windowed,
     )
 
 

@@ -76,15 +76,17 @@ def choose(data: Data, settings: Settings, has_callbacks: bool = False) -> Choic
     task = {name: "regression" if name in counts else "auto" for name in train.labels}
     choices: Choices = {"task": task if len(task) > 1 else "regression"} if counts else {}
     heads = infer_heads(data.splits, data.statistics, with_choices(settings, choices))[0]
-    positions = {head.positions for head in heads.values()} - {()}
+    positions = set() if train.windowed else {head.positions for head in heads.values()} - {()}
     samples = {name: _sample(column, train) for name, column in train.inputs.items()}
     reads = {
-        name: input_kinds.kind_of(data.inputs[name], samples[name], positions, settings.model == "tcn")
-        for name in samples
+        name: "sequence"
+        if train.windowed and len(described.shape) == 2
+        else input_kinds.kind_of(described, samples[name], positions, settings.model == "tcn")
+        for name, described in data.inputs.items()
     }
     choices["model_reads"] = reads if len(reads) > 1 else next(iter(reads.values()))
     reads = reads_by_input(with_choices(settings, choices), list(reads))
-    if _labels_lie_ahead(data, heads, samples):
+    if not train.windowed and _labels_lie_ahead(data, heads, samples):
         choices["model_causal"] = True
     choices |= _training(set(reads.values()), list(heads.values()), len(train), settings, has_callbacks)
     given = settings.model_fields_set | {MODEL_PREFIX + name for name in settings.params}
