@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from keras import layers
 
@@ -55,6 +55,7 @@ def test_dropout_equals_keras_bit_for_bit(kernels, shape, rate, seed):
 def test_batch_normalization_equals_keras(kernels, shape, real, scale, center):
     layer = layers.BatchNormalization(scale=scale, center=center, momentum=0.5, epsilon=0.1)
     x, mask = normal(shape, mean=1), None if real is None else np.random.default_rng(0).random(shape[:-1]) < real
+    assume(shape[-1] >= 3)
     expected = results(layer, x, native=False, mask=mask)
     for _ in every_instruction_set(kernels):
         assert_equal_to_rounding(results(layer, x, native=True, mask=mask), expected)

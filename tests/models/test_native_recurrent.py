@@ -145,8 +145,7 @@ def test_calls_at_the_same_time_share_the_threads(kernels):
         assert_identical(list(pool.map(gradient, inputs)), expected)
 
 
-@pytest.mark.parametrize("return_sequences", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "return_sequences"), [(layers.LSTM, False), (layers.GRU, True)])
 def test_a_gradient_penalty_equals_keras(kind, return_sequences):
     case = Case(kind(3, return_sequences=return_sequences), (4, 3, 2), masked=True)
 

@@ -1,4 +1,4 @@
-"""Run Keras's Dropout through dropout.h, which draws the same mask and makes one pass in place of four."""
+"""Run Keras's Dropout through dropout.h, which draws the same mask and keeps none in memory."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Run Keras's BatchNormalization in training through normalization.h: five passes over its input in place of twenty."""
+"""Run Keras's BatchNormalization in training through normalization.h, which makes no intermediate tensors."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,8 @@ from tapetrain import keras_compat
 from tapetrain.base.runtime import keras, tf
 from tapetrain.models.native import library
 from tapetrain.models.native.gradients import second_gradients, shaped_like
+
+_FEWEST_CHANNELS = 3  # The vectors run along the channels. With fewer, TensorFlow's operations are the faster.
 
 
 def eligible(layer: keras.Layer) -> bool:
@@ -24,7 +26,8 @@ def call(
     own_statistics = training is True and layer.trainable and not keras_compat.has_replaced_moments(layer)
     rank = len(inputs.shape)
     channels_last = layer.axis in (-1, rank - 1) and (mask is None or len(mask.shape) == rank - 1)
-    if not (own_statistics and channels_last and inputs.dtype == tf.float32):
+    enough_channels = layer.moving_mean.shape[0] >= _FEWEST_CHANNELS
+    if not (own_statistics and channels_last and enough_channels and inputs.dtype == tf.float32):
         return stock(inputs, training=training, mask=mask)
     counted = tf.broadcast_to(True if mask is None else tf.cast(mask, tf.bool), tf.shape(inputs)[:-1])
     gamma = tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones(layer.moving_mean.shape)
