@@ -99,6 +99,14 @@ def test_a_job_is_served_by_its_own_image_until_the_printed_command_deletes_it(a
     assert "There is no endpoint first in us-east-1" in capsys.readouterr().err
 
 
+def test_a_gpu_whose_default_driver_is_too_old_for_the_image_gets_a_newer_one(account, capsys):
+    for instance_type, image in (("ml.g5.xlarge", "al2-ami-sagemaker-inference-gpu-2-1"), ("ml.g6.xlarge", None)):
+        assert command("deploy", "first", "--instance-type", instance_type, "--dry-run") == 0
+        config = json.loads(capsys.readouterr().out)["CreateEndpointConfig"]
+        assert_the_api_takes("CreateEndpointConfig", config)
+        assert config["ProductionVariants"][0].get("InferenceAmiVersion") == image
+
+
 def test_a_dry_run_only_reads_and_the_endpoint_is_as_private_as_the_job(account, calls, capsys):
     flags = ("--serving-image", "other:1", "--env", "A=b", "--tag", "team=a", "--instance-count", 2, "--dry-run")
     assert command("deploy", "second", "--name", "n" * 63, *flags) == 0

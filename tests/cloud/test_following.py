@@ -172,6 +172,15 @@ def test_only_a_running_job_is_stopped_and_only_an_ended_one_downloaded(stub, ca
     assert "nothing to stop: job is Stopping" in printed.out and "has no model" in printed.err
 
 
+def test_the_result_says_that_warm_instances_are_still_billed(stub, capsys):
+    sagemaker, logs = stub("sagemaker"), stub("logs")
+    for status in ("Available", "Terminated"):
+        describe(sagemaker, "Completed", "Completed", WarmPoolStatus={"Status": status})
+        streams(logs)
+        assert command("attach", "job") == 0
+        assert ("`tapetrain stop job`" in capsys.readouterr().out) == (status == "Available")
+
+
 def test_stop_releases_a_warm_pool_that_no_other_job_has_taken(stub, capsys):
     sagemaker = stub("sagemaker")
     describe(sagemaker, "Completed", "Completed", WarmPoolStatus={"Status": "Available"})

@@ -108,6 +108,21 @@ def test_a_grid_has_as_many_trials_as_combinations(request_of):
     assert (config["Strategy"], config["ResourceLimits"]["MaxNumberOfTrainingJobs"]) == ("Grid", 6)
 
 
+def test_by_default_there_are_no_more_trials_than_combinations(request_of):
+    for given, trials in ((ranges("batch_size=32,64", "epochs=2:4"), 6), (ranges("epochs=1:50"), 10), (RATE, 10)):
+        budget = request_of(*given)["HyperParameterTuningJobConfig"]["ResourceLimits"]
+        assert budget["MaxNumberOfTrainingJobs"] == trials
+
+
+def test_a_lost_answer_may_have_started_the_search(stub, bucket, capsys):
+    bucket.put_object(Key="data/a.npz", Body=save("a.npz", **table()).read_bytes())
+    sagemaker = stub("sagemaker")
+    for code, status, is_unsure in (("InternalFailure", 500, True), ("ResourceInUse", 400, False)):
+        sagemaker.add_client_error("create_hyper_parameter_tuning_job", code, http_status_code=status)
+        assert command("tune", *JOB, *RATE, "--name", "search", "--train", "s3://bucket/data/") != 0
+        assert ("`tapetrain stop search` stops it" in capsys.readouterr().err) == is_unsure
+
+
 def test_what_may_waste_the_search_gets_a_warning(capsys):
     flags = ("--train", "s3://bucket/data/", "--range", "label_smoothing=0:0.2", "--spot", "--dry-run")
     assert command("tune", *JOB, *flags) == 0
@@ -151,6 +166,7 @@ def ranges(*texts):
         (ranges("scratch_dir=a," + "b" * 257), "--range has 257 characters"),
         ((*RATE, *(f"--env=N{n}=1" for n in range(49))), "--env has 49 entries, but SageMaker takes at most 48"),
         ((*RATE, "--name", "n" * 33), "--name has 33 characters"),
+        ((*ranges("seed=1,2", "epochs=1:3"), "--trials", 7), "have only 6 combinations"),
         ((*RATE, "--trials", 751), "at most 750"),
         ((*RATE, "--trials", 2, "--parallel", 3), "can be at most 2"),
         ((*RATE, "--strategy", "grid"), "A grid needs lists"),

@@ -11,6 +11,7 @@ import click
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
+from tapetrain.base.local_paths import local_path
 from tapetrain.cloud.options import Options
 from tapetrain.cloud.shared_flags import container_options, job_options, json_option, keep_warm_option
 from tapetrain.flags import SettingsCommand
@@ -34,8 +35,9 @@ def _follow(name: str, sagemaker: Any, result: dict[str, Any]) -> None:
     from tapetrain.cloud import follow
     from tapetrain.storage import boto
 
-    result |= follow.result(follow.wait(name, sagemaker, boto.client("logs")))
-    follow.show(result)
+    description = follow.wait(name, sagemaker, boto.client("logs"))
+    result |= follow.result(description)
+    follow.show(result, follow.is_warm(description))
     follow.check(result)
 
 
@@ -97,7 +99,9 @@ def launch(
     metavar="NAME=VALUES",
     help="A setting to search: lr=log:1e-4:1e-1, momentum=0:0.9 or batch_size=32,64. Repeatable.",
 )
-@click.option("--trials", type=click.IntRange(1), metavar="N", help="How many jobs to run; 10, or the whole grid.")
+@click.option(
+    "--trials", type=click.IntRange(1), metavar="N", help="How many jobs to run; 10 at most, or the whole grid."
+)
 @click.option("--parallel", type=click.IntRange(1), default=1, show_default=True, metavar="N", help="Trials at once.")
 @click.option("--strategy", type=click.Choice(["bayesian", "random", "grid"]), default="bayesian", show_default=True)
 @click.option("--name", help="The search's name; by default made from the time.")
@@ -216,7 +220,7 @@ def deploy(job: str, name: str | None, delete: bool, dry_run: bool, as_json: boo
 
 @click.command()
 @click.argument("job", metavar="JOB|URI")
-@click.option("--output", type=Path, required=True, metavar="DIR", help="Gets model/ and output/data/.")
+@click.option("--output", type=local_path, required=True, metavar="DIR", help="Gets model/ and output/data/.")
 def download(job: str, output: Path) -> None:
     """Fetch and unpack the model, metrics and report of a SageMaker job, or of a search's best trial."""
     from tapetrain.cloud import aws, download

@@ -10,6 +10,7 @@ from tapetrain.cloud.endpoint import Endpoint
 from tapetrain.cloud.options import key_values, tag_list, vpc_config
 
 DEFAULT_INSTANCE_TYPE = "ml.m5.large"
+_WITH_DRIVER_535 = "al2-ami-sagemaker-inference-gpu-2-1"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def requests(job: dict[str, Any], endpoint: Endpoint, hosting: Hosting) -> dict[
     instance_type, count = now or (DEFAULT_INSTANCE_TYPE, 1)
     instance_type, count = hosting.instance_type or instance_type, hosting.instance_count or count
     variant = {"VariantName": "all", "ModelName": name, "InstanceType": instance_type, "InitialInstanceCount": count}
+    if instances.serves_with_old_driver(instance_type):  # Else the GPU would be billed, and the CPU would serve.
+        variant["InferenceAmiVersion"] = _WITH_DRIVER_535
     config = {"EndpointConfigName": name, "ProductionVariants": [variant]}
     if (key := job.get("OutputDataConfig", {}).get("KmsKeyId")) and instances.uses_ebs(instance_type):
         config["KmsKeyId"] = key

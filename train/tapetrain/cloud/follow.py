@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -21,6 +22,17 @@ T = TypeVar("T")
 
 def how_to_return(name: str) -> str:
     return f"`tapetrain attach {name}` follows it, and `tapetrain stop {name}` stops it."
+
+
+@contextmanager
+def starting(name: str) -> Iterator[None]:
+    """Around the call that creates a job or a search. Only a plain refusal is sure to have started nothing."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) or boto.is_passing(error):
+            console.say(f"{name} may have started. {how_to_return(name)}")
+        raise
 
 
 def patiently(call: Callable[[], T]) -> T:
@@ -87,10 +99,17 @@ def result(description: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def show(outcome: dict[str, Any]) -> None:
+def is_warm(description: dict[str, Any]) -> bool:
+    """Whether a job that has ended keeps its instances."""
+    return description.get("WarmPoolStatus", {}).get("Status") == "Available"
+
+
+def show(outcome: dict[str, Any], is_warm: bool) -> None:
     rows = {name: str(value) for name, value in outcome["final"].items()}
     if outcome["billed_seconds"] is not None:
         rows["billed"] = f"{outcome['billed_seconds']:,} instance-seconds"
+    if is_warm:
+        rows["still billed"] = f"its warm instances, until their time is up or `tapetrain stop {outcome['name']}`"
     if outcome["model"] and outcome["status"] != "Failed":
         rows["model"] = outcome["model"]
         rows["to fetch it"] = f"tapetrain download {outcome['name']} --output DIR"

@@ -35,6 +35,11 @@ def has_gpu(instance_type: str) -> bool:
     return instance_type.startswith(("ml.g", "ml.p"))
 
 
+def serves_with_old_driver(instance_type: str) -> bool:
+    """Unless told otherwise, an endpoint of these types gets NVIDIA's driver 470, which cannot run CUDA 12."""
+    return _parts(instance_type)[0] in ("g4dn", "g5", "p3", "p4d", "p4de")
+
+
 def own_disk_gb(instance_type: str) -> int | None:
     """None for a type that has no disk of its own, or is newer than the table."""
     family, size = _parts(instance_type)

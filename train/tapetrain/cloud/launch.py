@@ -26,13 +26,11 @@ def start(job: Job, resume_from: str | None, sagemaker: Any) -> None:
     for uri in earlier:
         s3.copy(uri, own + uri.rpartition("/")[2])
     try:
-        sagemaker.create_training_job(**job.request)
+        with follow.starting(name):
+            sagemaker.create_training_job(**job.request)
     except Exception:
         if earlier:
             console.warn(f"The copied checkpoints are still in {own}, so launch again under another name.")
-        raise
-    except BaseException:
-        console.say(f"The job may have started. {follow.how_to_return(name)}")
         raise
     resources = job.request["ResourceConfig"]
     machines = f"{resources['InstanceCount']} x {resources['InstanceType']}"

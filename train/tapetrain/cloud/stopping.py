@@ -5,7 +5,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from tapetrain.base import console
-from tapetrain.cloud import searches
+from tapetrain.cloud import follow, searches
 
 
 def stop(name: str, sagemaker: Any) -> None:
@@ -15,7 +15,7 @@ def stop(name: str, sagemaker: Any) -> None:
         job, status = {}, searches.instead_of_job(error, name, sagemaker)["HyperParameterTuningJobStatus"]
     else:
         status = job["TrainingJobStatus"]
-    if job.get("WarmPoolStatus", {}).get("Status") == "Available":
+    if follow.is_warm(job):
         sagemaker.update_training_job(TrainingJobName=name, ResourceConfig={"KeepAlivePeriodInSeconds": 0})
         console.say(f"Released the warm instances of {name}.")
     elif status != "InProgress":

@@ -8,7 +8,7 @@ from typing import Any
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
-from tapetrain.cloud import limits, preflight, request
+from tapetrain.cloud import follow, limits, preflight, request
 from tapetrain.cloud.metric_patterns import FINAL
 from tapetrain.cloud.options import Options
 from tapetrain.cloud.ranges import Range, corners
@@ -53,7 +53,8 @@ def prepare(
 ) -> Search:
     """Find every mistake that can be found without a call to AWS. A range overrides a given value."""
     limits.check("CreateHyperParameterTuningJob", {"HyperParameterTuningJobName": options.name})
-    budget = _budget(ranges, strategy, trials, parallel)
+    if strategy == "grid" and (intervals := [it.name for it in ranges if it.scale]):
+        raise InputError(f"A grid needs lists, but {intervals[0]} has an interval. List its values.")
     ranged = frozenset(it.name for it in ranges)
     first = {name: value for name, value in given.items() if canonical_name(name) not in ranged}
     first |= {it.name: it.values[0] for it in ranges}
@@ -63,6 +64,7 @@ def prepare(
     monitor = settings.monitor or "val_loss"
     variants = _checked_variants(options, first, ranges, monitor)
     entries = [it.entry(first) for it in ranges]
+    budget = _budget([_choices(*entry) for entry in entries], strategy, trials, parallel)
     if monitor.startswith("val_") and is_uri(options.train) and not (options.validation or settings.validation_split):
         console.warn(f"The search needs {monitor}. Unless {options.train} holds validation data, every trial fails.")
         first["monitor"] = monitor  # Then it fails at its start, and not after all its epochs.
@@ -90,8 +92,9 @@ def prepare(
 
 
 def start(search: Search, sagemaker: Any) -> None:
-    sagemaker.create_hyper_parameter_tuning_job(**search.request)
     options = search.job.options
+    with follow.starting(options.name):
+        sagemaker.create_hyper_parameter_tuning_job(**search.request)
     objective, budget = search.config["HyperParameterTuningJobObjective"], search.config["ResourceLimits"]
     console.say(
         f"Started {options.name}, to {objective['Type'].lower()} {objective['MetricName']}: "
@@ -100,15 +103,22 @@ def start(search: Search, sagemaker: Any) -> None:
     )
 
 
-def _budget(ranges: Sequence[Range], strategy: str, trials: int | None, parallel: int) -> dict[str, int]:
+def _choices(kind: str, entry: dict[str, Any]) -> float:
+    if kind == "IntegerParameterRanges":
+        return int(entry["MaxValue"]) - int(entry["MinValue"]) + 1
+    return len(entry["Values"]) if "Values" in entry else math.inf
+
+
+def _budget(choices: Sequence[float], strategy: str, trials: int | None, parallel: int) -> dict[str, int]:
+    """SageMaker refuses more trials than the ranges have combinations."""
+    combinations = math.prod(choices)
     if strategy == "grid":
-        if intervals := [it.name for it in ranges if it.scale]:
-            raise InputError(f"A grid needs lists, but {intervals[0]} has an interval. List its values.")
-        combinations = math.prod(len(it.values) for it in ranges)
         if trials not in (None, combinations):
             raise InputError(f"The grid has {combinations:,} trials, but --trials is {trials:,}. Leave that out.")
-        trials = combinations
-    trials = trials or DEFAULT_TRIALS
+        trials = int(combinations)
+    trials = trials or int(min(DEFAULT_TRIALS, combinations))
+    if trials > combinations:
+        raise InputError(f"--trials is {trials:,}, but the ranges have only {combinations:,} combinations. Lower it.")
     if trials > _MOST_TRIALS[strategy]:
         raise InputError(f"The search has {trials:,} trials, but SageMaker takes at most {_MOST_TRIALS[strategy]:,}.")
     if parallel > min(trials, _MOST_PARALLEL):
