@@ -282,6 +282,11 @@ def test_overfitting_is_told_from_noise(val_losses, exported, expected):
     assert headlines(summary_of(losses=(0.9, 0.5, 0.3, 0.2, 0.1), val_losses=val_losses, exported=exported)) == expected
 
 
+def test_a_short_run_that_is_still_improving_names_its_last_epoch():
+    summary = summary_of(losses=(0.9, 0.5, 0.3), val_losses=(0.9, 0.5, 0.4), exported=-1)
+    assert "fell from 0.5 to 0.4 in the last epoch. " in verdicts(summary)[-1].detail
+
+
 def test_the_exported_epoch_is_marked_and_a_null_leaves_a_gap():
     page = page_of(summary_of(losses=(0.9, 0.7, None, 0.4, 0.3), val_losses=(None,) * 5, exported=1))
     assert re.sub(r"[^ML]", "", page.paths("train")[0]) == "MLML"

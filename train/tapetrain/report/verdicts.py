@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tapetrain.base import console
 from tapetrain.base.heads import Head
 from tapetrain.metrics import scores
 from tapetrain.report.head_figures import class_counts
@@ -146,9 +145,10 @@ def _on_the_length(summary: Summary) -> Iterator[Verdict]:
     before, last = min(losses[:-recent]), losses[-1]
     # A fall of 3% that is also a part of all that was learned: the last digits of a vanishing loss are not.
     if before - last > max(0.03 * abs(before), 0.01 * (losses[0] - last)):
+        span = f"{recent:,} epochs" if recent > 1 else "epoch"
         yield Verdict(
             "note",
             "The model is still improving: train longer.",
-            f"The {data} loss fell from {before:.4g} to {last:.4g} in the last {console.counted(recent, 'epoch')}. "
+            f"The {data} loss fell from {before:.4g} to {last:.4g} in the last {span}. "
             "Raise epochs, and the run goes on from its checkpoint.",
         )
