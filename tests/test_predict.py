@@ -17,8 +17,14 @@ from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
 from tapetrain.base.runtime import keras
 from tapetrain.formats import reading
+from tapetrain.models.losses import CompiledLoss
+from tapetrain.models.network import Network
+from tapetrain.models.objective import Objective
+from tapetrain.models.outputs import HeadOutput
+from tapetrain.serving.answers import Answer
 from tapetrain.serving.csv_text import column_names
-from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.losses import LossSums, stored_losses
+from tapetrain.serving.manifest import Manifest, StoredLoss
 from tapetrain.serving.writing import write_csv
 
 
@@ -46,6 +52,7 @@ def trained_in(factory, data, model=None, **settings):
 def many_heads(tmp_path_factory):
     data = rows(200)
     settings = {"label_keys": list(data)[1:], "positive_label": {"is_ill": "no"}, "epochs": 5}
+    settings |= {"class_weight": {"grade": "balanced"}, "loss_weights": {"size": 2}, "label_smoothing": 0.05}
     return trained_in(tmp_path_factory, data, validation=rows(80, seed=2), test=rows(90, seed=3), **settings)
 
 
@@ -157,11 +164,65 @@ def test_labels_that_do_not_suit_cost_only_their_own_metrics(many_heads, capsys)
 def test_evaluate_gives_the_jobs_own_test_metrics_and_writes_nothing(name, request, capsys):
     run = request.getfixturevalue(name)
     final, files = metrics_of(run)["final"], sorted(run.rglob("*"))
-    expected = {key[5:]: it for key, it in final.items() if key.startswith("test_") and not key.endswith("loss")}
+    expected = {key[5:]: it for key, it in final.items() if key.startswith("test_")}
     found = evaluate(capsys, run, run / "test.npz", "--batch-size", 32)
+    if name == "padded":  # One of its heads has raw scores.
+        assert not any(key.endswith("loss") for key in found)
+        expected = {key: it for key, it in expected.items() if not key.endswith("loss")}
     assert expected
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-6)
     assert (sorted(run.rglob("*")), os.listdir()) == (files, [])
+
+
+def one_layer(**arguments):
+    return keras.Sequential([keras.Input((5,)), keras.layers.Dense(1, **arguments)])
+
+
+@pytest.mark.parametrize(
+    ("loss", "layer", "is_stored"),
+    [
+        ({}, {"activation": "sigmoid"}, True),
+        ({}, {"activation": "hard_sigmoid"}, False),
+        ({"label_smoothing": 0.1}, {"activation": "sigmoid"}, False),
+        ({"reduction": "sum"}, {"activation": "sigmoid"}, False),
+        ({}, {"activation": "sigmoid", "activity_regularizer": "l2"}, False),
+    ],
+)
+def test_a_loss_is_stored_only_if_the_outputs_give_it(loss, layer, is_stored):
+    network = Network(one_layer(**layer), {"X": Input((5,), "float32")}, ["y"], {"X": table(2)["X"]})
+    output = HeadOutput(Head("y", "binary", 1, (0, 1)), "sigmoid")
+    compiled = CompiledLoss(output, keras.losses.BinaryCrossentropy(**loss), 1.0, None, weighted=False)
+    objective = Objective(network, {"y": output}, {"y": compiled})
+    expected = {"y": StoredLoss("binary_crossentropy", 1.0, 0.0, None, None)}
+    assert stored_losses(objective) == (expected if is_stored else {})
+
+
+def test_a_job_with_sample_weights_stores_no_loss():
+    fit(one_layer(), table() | {"sample_weight": np.arange(40.0)})
+    assert not Manifest.read(Path("out/model/000000001")).losses
+
+
+def loss_of(probabilities, labels, mask=None):
+    head = Head("y", "binary", 1, (0, 1), positions=(len(labels),))
+    sums = LossSums({"y": head}, {"y": StoredLoss("binary_crossentropy", 2.0, 0.0, [1.0, 3.0], None)})
+    masks = {"y": np.array([mask])} if mask else {}
+    sums.add(Answer(np.arange(1), {"y": np.float32([probabilities])[..., None]}, masks, {"y": np.array([labels])}))
+    return sums.values(name_heads=False)
+
+
+def test_the_loss_is_not_capped_and_is_not_guessed_where_a_probability_has_rounded(capsys):
+    weighted = 2 * (-3 * np.log(1e-20) - np.log(0.25)) / 3
+    assert loss_of([1e-20, 0.75, 1, 1], [1, 0, 1, 0], [True, True, True, False]) == {"loss": pytest.approx(weighted)}
+    assert not capsys.readouterr().err
+    assert loss_of([1.0], [0]) == {"loss": None}
+    assert "loss is not known, except that it is at least 31.88" in capsys.readouterr().err
+
+
+def test_an_overflow_in_the_model_gets_a_warning(capsys):
+    x = np.float32([[0] * 5] * 3 + [[-3.4e38] * 5] * 2)
+    found = predict(ROOT / "tests/stored/model-v1", save("new.npz", X=x), "--batch-size", 2)
+    assert np.isnan(found["y"]).any(axis=1).tolist() == [False] * 3 + [True] * 2
+    assert "gives NaN for 2 examples, first in row 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("given", ["0.55", "best"])
@@ -179,7 +240,8 @@ def test_a_threshold_moves_the_labels_and_the_counts_but_not_the_areas(many_head
         "tags_roc_auc": metrics_of(many_heads)["final"]["test_tags_roc_auc"],
     }
     assert {name: values[name] for name in expected} == pytest.approx(expected, abs=1e-5)
-    assert evaluate(capsys, many_heads, path, "--threshold", given) == pytest.approx(values, rel=1e-5)
+    evaluated = evaluate(capsys, many_heads, path, "--threshold", given)
+    assert {name: it for name, it in evaluated.items() if not name.endswith("loss")} == pytest.approx(values, rel=1e-5)
 
 
 def test_a_threshold_that_cannot_apply_is_refused(one_head, capsys):
@@ -365,6 +427,7 @@ def test_memory_does_not_follow_the_data(one_head):
         (table(), ["--label-keys", "truth"], "has no array 'truth'"),
         (table(), ["--output", "new.npz"], "would replace or join the data"),
         (table(), ["--output", "."], "is a folder"),
+        (table(), ["--output", "s3://bucket/p.csv"], "a local path is needed"),
         (table(), ["--output", "p.json"], "End it in .npz or .csv"),
         (table(), ["--output", "p.csv.gz"], "End it in .npz or .csv"),
         (table(), ["--id-key", "id"], "has no array 'id' for --id-key"),

@@ -200,13 +200,15 @@ TAKES = "The input 'X' takes float32 of shape (N, 5), but "
         ("1,2,3,4,5\n1,2", CSV, "from 5 to 2 at row 2"),
         ("a,b,c,d,e\n1,2,3,4,5", CSV, "not lines of numbers alone"),
         ("\n", CSV, "is empty"),
+        ("1,2,3,4,5\r\n\r\n1,2,3,4,5", CSV, "line 2 of the CSV is empty"),
+        ({"instances": [[0] * 5, [-3.4e38] * 5], "labels": True}, JSON, "gives NaN for example 1"),
         (npy(X[:2, :4]), NPY, f"{TAKES}the request has the shape (2, 4)"),
         (npy(X.astype(complex)), NPY, "holds complex128"),
         (npy(X)[:-1], NPY, "but the body holds"),
         (npy(X[:1]).replace(b"(1, 5), }" + b" " * 12, b"(1" + b"0" * 12 + b", 5), }"), NPY, "but the body holds 20"),
         (b"PK\x03\x04", NPY, "not what np.save writes"),
     ],
-    ids=range(25),
+    ids=range(27),
 )
 def test_a_bad_request_is_told_what_is_wrong(old, body, content_type, words):
     status, reply = call(old, body, content_type)

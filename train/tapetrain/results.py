@@ -23,6 +23,7 @@ from tapetrain.report.tensorboard import TensorBoard
 from tapetrain.report.thresholds import best_thresholds
 from tapetrain.report.verdicts import verdicts
 from tapetrain.serving.export import Exporter
+from tapetrain.serving.losses import stored_losses
 from tapetrain.training.hooks import EpochListener, Hook
 from tapetrain.training.plan import derived_settings, plan
 from tapetrain.training.trainer import Trainer
@@ -67,9 +68,11 @@ class Results:
 
     def export(self, summary: Summary) -> None:
         """If that fails, what training gave is written all the same."""
+        is_weighted = any(examples.weights for examples in self._trainer.data.splits.values())
         try:
+            losses = {} if is_weighted else stored_losses(self._trainer.steps.program.objective)
             with console.progress("Exporting"):
-                self._exporter.export(summary.metrics["thresholds"])
+                self._exporter.export(summary.metrics["thresholds"], losses)
         except Exception:
             failed = replace(summary, metrics=summary.metrics | {"status": "failed"})
             self._exporter.keep_weights()

@@ -33,7 +33,7 @@ class Network:
         shapes = ", ".join(f"{name!r} of shape {it.shape} and type {it.dtype}" for name, it in inputs.items())
         with blaming(f"The model cannot take examples of {shapes}"):
             self._bind_inputs(sample)
-            infer = tf.function(lambda x: self.outputs(x, False), autograph=False)
+            infer = tf.function(self._infer, autograph=False)
             self.infer = infer.get_concrete_function(self.signature)
             with self.keeping_states():
                 by_name = self.infer(sample)
@@ -41,6 +41,13 @@ class Network:
         self.output_size = sum(math.prod(values.shape[1:]) for values in self._values.values())  # Per example.
         self.outputs_vary = not all(it.shape[1:].is_fully_defined() for it in self.infer.structured_outputs.values())
         self.pair(labels)
+
+    def _infer(self, inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Also notes what only a call shows."""
+        outputs = self.outputs(inputs, training=False)
+        self.has_penalties = bool(self.model.losses)
+        self.with_logits = {name for name, output in outputs.items() if keras_compat.logits_of(output) is not None}
+        return outputs
 
     def pair(self, labels: Collection[str]) -> None:
         """Give each head an output. With no labels, each output is a head, under the name that it is served with."""

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tapetrain.base.channels import Channel, as_channel
+from tapetrain.base.local_paths import local_path
 from tapetrain.base.names import SPLITS
 from tapetrain.settings import parse_settings
 
@@ -30,7 +31,7 @@ _BATCH_SIZE = click.option(
     "--batch-size", type=click.IntRange(1), help="The most examples in one call. Default: by their size."
 )
 _MODEL_AND_DATA = [
-    click.argument("model_dir", type=Path, metavar="MODEL"),
+    click.argument("model_dir", type=local_path, metavar="MODEL"),
     click.argument("path", type=as_channel),
     click.option("--split", type=click.Choice(SPLITS), help="The part to read, of several in PATH. Default: test."),
     click.option("--input-keys", metavar="KEYS", help="The model's input arrays, if not named as in training."),
@@ -48,7 +49,9 @@ def _taking_model_and_data(command: Callable) -> Callable:
 
 
 @click.command()
-@click.option("--output", type=Path, required=True, metavar="FILE", help="Where the predictions go: .npz or .csv.")
+@click.option(
+    "--output", type=local_path, required=True, metavar="FILE", help="Where the predictions go: .npz or .csv."
+)
 @click.option("--id-key", metavar="KEY", help="An array of ids, which is written beside the predictions.")
 @_taking_model_and_data
 def predict(
@@ -77,7 +80,7 @@ def evaluate(model_dir: Path, path: Channel, split: str | None, threshold: Any, 
 
 
 @click.command()
-@click.argument("model_dir", type=Path, required=False, metavar="[MODEL]")
+@click.argument("model_dir", type=local_path, required=False, metavar="[MODEL]")
 @click.option("--host", metavar="H", help="The address to listen on. Default: 127.0.0.1, or 0.0.0.0 with no MODEL.")
 @click.option(
     "--port",

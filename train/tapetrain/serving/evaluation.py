@@ -29,11 +29,15 @@ def run(
     thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
     examples = find_data(path, manifest, split, settings, needs_labels=True).examples
     model = load(version, manifest, with_masks=True)
+    from tapetrain.serving.losses import LossSums  # Only now, as it imports TensorFlow.
+
+    losses = LossSums(manifest.heads, manifest.losses)
     scorer = LabelScorer(manifest.heads, model.outputs, examples.labels, thresholds, strict=True)
     with closing(batches_of_answers(model, manifest, examples, settings)) as batches:
         for answer in chain.from_iterable(batches):
             scorer.add(answer)
-    values = scorer.values()
+            losses.add(answer)
+    values = losses.values(name_heads=len(model.outputs) > 1) | scorer.values()
     if as_json:
         print(json.dumps(values, indent=2))
     else:

@@ -21,7 +21,7 @@ from tapetrain.data.windows import Windows
 from tapetrain.models import cudnn
 from tapetrain.models.network import Network, operations
 from tapetrain.models.served_model import ServedModel
-from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.manifest import Manifest, StoredLoss
 from tapetrain.serving.signatures import MASK, MASKS_SIGNATURE, REST_SIGNATURE
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
@@ -94,8 +94,8 @@ class Exporter:
         finally:
             shutil.rmtree(self._staged, ignore_errors=True)
 
-    def export(self, thresholds: dict[str, float] | None = None) -> Path:
-        self.manifest = replace(self.manifest, thresholds=thresholds or {})
+    def export(self, thresholds: dict[str, float] | None = None, losses: dict[str, StoredLoss] | None = None) -> Path:
+        self.manifest = replace(self.manifest, thresholds=thresholds or {}, losses=losses or {})
         final = self.folder / MODEL_VERSION
         try:
             if not all(np.isfinite(values).all() for values in self._stage().values()):

@@ -68,6 +68,11 @@ def is_positive(probabilities: np.ndarray, threshold: float) -> np.ndarray:
     return probabilities > np.float64(threshold)  # NumPy would round a plain float to float32.
 
 
+def rows_with_nan(outputs: Arrays) -> np.ndarray:
+    """As after an overflow inside the model. Such a row would get the first class for its label."""
+    return np.any([np.isnan(values).reshape(len(values), -1).any(axis=1) for values in outputs.values()], axis=0)
+
+
 def unused_name(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from tapetrain.base.errors import InputError, first_line
@@ -14,6 +14,17 @@ FORMAT = 1  # Raised only for a change that an older reader would misread. Reade
 
 
 @dataclass(frozen=True)
+class StoredLoss:
+    """One head's."""
+
+    name: str  # Of a function in keras.losses.
+    weight: float
+    smoothing: float
+    class_weights: list | None
+    target_scale: list | float | None
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Each mapping is by the name that the model is served with."""
 
@@ -22,6 +33,7 @@ class Manifest:
     keys: Mapping[str, str]  # As the training data spelt them. A name that is missing is its own key.
     thresholds: Mapping[str, float] = field(default_factory=dict)  # With the best F1 on the validation data.
     windows: Windows | None = None  # How the training examples were cut from a series.
+    losses: Mapping[str, StoredLoss] = field(default_factory=dict)  # Empty unless the outputs give the job's loss.
 
     def write(self, version: Path) -> None:
         inputs = {name: self._entry(name, it, "shape", "dtype") for name, it in self.inputs.items()}
@@ -36,10 +48,11 @@ class Manifest:
         (folder / "labels.json").write_text(json.dumps({name: head.classes for name, head in self.heads.items()}))
         stored = {"format": FORMAT, "inputs": inputs, "heads": heads, "raw_heads": raw, "thresholds": self.thresholds}
         stored |= {"windows": asdict(self.windows)} if self.windows else {}
+        stored |= {"losses": {name: asdict(loss) for name, loss in self.losses.items()}}
         (folder / "tapetrain.json").write_text(json.dumps(stored))
 
-    def _entry(self, name: str, described: Input | Head, *fields: str) -> dict:
-        return {"key": self.keys.get(name, name)} | {it: getattr(described, it) for it in fields}
+    def _entry(self, name: str, described: Input | Head, *names: str) -> dict:
+        return {"key": self.keys.get(name, name)} | {it: getattr(described, it) for it in names}
 
     @classmethod
     def read(cls, version: Path) -> "Manifest":
@@ -59,6 +72,7 @@ class Manifest:
                 {name: it["key"] for name, it in (stored["inputs"] | heads).items()},
                 stored.get("thresholds", {}),
                 Windows(**stored["windows"]) if "windows" in stored else None,
+                {name: _loss(it) for name, it in stored.get("losses", {}).items()},
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
@@ -79,6 +93,10 @@ def _head(name: str, stored: dict, classes: list, raw: bool) -> Head:
         ignored=stored.get("ignored"),
         raw=raw,
     )
+
+
+def _loss(stored: dict) -> StoredLoss:
+    return StoredLoss(*(stored[it.name] for it in fields(StoredLoss)))
 
 
 def find_version(path: Path) -> Path:

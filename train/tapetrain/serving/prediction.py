@@ -12,11 +12,19 @@ from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.job_files import KERAS_FILE
 from tapetrain.formats.columns import Column
 from tapetrain.formats.scanned import Scanned
+from tapetrain.formats.windows import WindowedColumn
 from tapetrain.metrics.scorer import pairs
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.answers import Answer, batches_of_answers, load
 from tapetrain.serving.finding_arrays import find_data
-from tapetrain.serving.labels import Threshold, choose_thresholds, describe_thresholds, unused_name, with_labels
+from tapetrain.serving.labels import (
+    Threshold,
+    choose_thresholds,
+    describe_thresholds,
+    rows_with_nan,
+    unused_name,
+    with_labels,
+)
 from tapetrain.serving.manifest import Manifest, find_version
 from tapetrain.serving.scoring import LabelScorer
 from tapetrain.serving.writing import is_csv, write_csv, write_npz
@@ -42,7 +50,8 @@ def run(
     scorer = LabelScorer(manifest.heads, model.outputs, examples.labels, thresholds, strict=False)
     try:
         with closing(batches_of_answers(model, manifest, examples, settings)) as batches:
-            rows = (with_labels(outputs, manifest.heads, thresholds) for outputs in _in_order(batches, scorer))
+            outputs = _warning_of_nan(_in_order(batches, scorer))
+            rows = (with_labels(some, manifest.heads, thresholds) for some in outputs)
             table = _with_ids(rows, ids, settings.scratch_dir) if ids else rows
             if as_csv:
                 written = write_csv(output, table, manifest.heads)
@@ -52,6 +61,9 @@ def run(
         raise JobError(f"Cannot write {output}: {error.strerror}.") from None
     title = f"Wrote predictions for {console.counted(len(examples), 'example')} to {output}"
     console.table(title + describe_thresholds(thresholds), written)
+    is_cut = isinstance(examples.columns[0], WindowedColumn)
+    if is_cut and examples.labels and manifest.windows and manifest.windows.horizon:
+        console.say("Windows whose labels would lie past a series' end are left out. --label-keys '[]' forecasts them.")
     if values := scorer.values():
         console.verbatim(pairs(values))
 
@@ -67,6 +79,21 @@ def _in_order(batches: Iterable[list[Answer]], scorer: LabelScorer) -> Iterator[
         by_row = {row: (answer.outputs, index) for answer in answers for index, row in enumerate(answer.rows)}
         for _, (outputs, index) in sorted(by_row.items()):
             yield {name: values[index : index + 1] for name, values in outputs.items()}
+
+
+def _warning_of_nan(table: Iterable[Arrays]) -> Iterator[Arrays]:
+    count, done, first = 0, 0, None
+    for outputs in table:
+        is_nan = rows_with_nan(outputs)
+        if first is None and is_nan.any():
+            first = done + int(is_nan.argmax())
+        count, done = count + int(is_nan.sum()), done + len(is_nan)
+        yield outputs
+    if count:
+        console.warn(
+            f"The model gives NaN for {console.counted(count, 'example')}, first in row {first:,}, so any label there "
+            "means nothing. Check those inputs against the training data."
+        )
 
 
 def _with_ids(table: Iterable[Arrays], ids: Column, scratch_dir: str | None) -> Iterator[Arrays]:

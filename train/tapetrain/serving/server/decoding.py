@@ -104,9 +104,12 @@ def _from_lists(name: str, expected: Input, lists: Any) -> np.ndarray:
 
 def _from_csv(name: str, expected: Input, body: bytes | bytearray) -> np.ndarray:
     """A line is one example, flattened."""
-    lines = body.decode("utf-8-sig", errors="replace").strip().splitlines()
+    lines = body.decode("utf-8-sig", errors="replace").rstrip().splitlines()
     if not lines:
         raise _unfit(name, expected, "the request is empty")
+    for number, line in enumerate(lines, 1):
+        if not line.strip():  # NumPy would pass over it, and the answers after it would belong to other lines.
+            raise _unfit(name, expected, f"line {number:,} of the CSV is empty")
     options: dict[str, Any] = {"delimiter": ",", "quotechar": '"', "comments": None, "ndmin": 2}
     try:
         table = np.loadtxt(lines, np.float64, **options)

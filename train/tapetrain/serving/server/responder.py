@@ -13,7 +13,7 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError, first_line
 from tapetrain.data.batching import automatic_limit
 from tapetrain.metrics.sums import Arrays
-from tapetrain.serving.labels import Thresholds, with_labels
+from tapetrain.serving.labels import Thresholds, rows_with_nan, with_labels
 from tapetrain.serving.manifest import Manifest
 from tapetrain.serving.server.decoding import Question, decode
 from tapetrain.serving.server.encoding import encode
@@ -53,9 +53,14 @@ class Responder:
                     question = questions[number]
                     outputs = merged[place] if merged else self._in_parts(question.arrays)
                     if question.labels:
-                        outputs = with_labels(outputs, self._manifest.heads, self._thresholds)
+                        outputs = self._with_labels(outputs)
                     replies[number] = encode(outputs, invocations[number].accept, question.by_column)
         return [replies[number] for number in range(len(invocations))]
+
+    def _with_labels(self, outputs: Arrays) -> Arrays:
+        if (is_nan := rows_with_nan(outputs)).any():
+            raise Refusal(f"The model gives NaN for example {is_nan.argmax()}, so it has no label. Check its values.")
+        return with_labels(outputs, self._manifest.heads, self._thresholds)
 
     def _within_limit(self, question: Question) -> Question:
         """With many classes, a small body can ask for more than memory holds."""
