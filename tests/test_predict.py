@@ -218,6 +218,15 @@ def test_the_loss_is_not_capped_and_is_not_guessed_where_a_probability_has_round
     assert "loss is not known, except that it is at least 31.88" in capsys.readouterr().err
 
 
+def test_predict_says_when_it_leaves_out_the_windows_that_forecast(one_head, capsys):
+    path = shutil.copytree(one_head / "model/000000001", Path("copy")) / "assets.extra/tapetrain.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"windows": {"window": 5, "horizon": 1}}))
+    series = save("series.npz", X=np.arange(8.0), y=np.arange(8) % 2)
+    for flags, count in (((), 3), (("--label-keys", "[]"), 4)):
+        assert len(predict("copy", series, *flags)["y"]) == count
+        assert ("are left out" in capsys.readouterr().out) == (not flags)
+
+
 def test_an_overflow_in_the_model_gets_a_warning(capsys):
     x = np.float32([[0] * 5] * 3 + [[-3.4e38] * 5] * 2)
     found = predict(ROOT / "tests/stored/model-v1", save("new.npz", X=x), "--batch-size", 2)

@@ -123,12 +123,16 @@ def test_a_dry_run_only_reads_and_the_endpoint_is_as_private_as_the_job(account,
 
 
 def test_an_update_keeps_the_machines_and_deletes_the_earlier_parts(account, calls, capsys):
-    assert command("deploy", "first", "--name", "live", "--instance-type", "ml.c5.xlarge") == 0
+    assert (
+        command("deploy", "first", "--name", "live", "--instance-type", "ml.c5.xlarge", "--env=A=1", "--env=B=2") == 0
+    )
     account.backend.endpoints["live"].production_variants[0]["DesiredInstanceCount"] = 3  # As autoscaling does.
     account.goes_through("Updating", "InService")
     capsys.readouterr()
-    assert command("deploy", "second", "--name", "live", "--json") == 0
-    result = json.loads(capsys.readouterr().out)
+    assert command("deploy", "second", "--name", "live", "--env=B=3", "--json") == 0
+    printed = capsys.readouterr()
+    assert "drops the endpoint's variables 'A'. " in printed.err
+    result = json.loads(printed.out)
     assert (result["instance_type"], result["instance_count"]) == ("ml.c5.xlarge", 3)
     assert account.served_model("live") == result["model"] == "s3://bucket/runs/second/output/model.tar.gz"
     assert [len(names) for names in account.resources().values()] == [1, 1, 1]

@@ -116,4 +116,4 @@ def test_the_launchers_policy_allows_every_sagemaker_and_logs_call_in_the_source
     source = "".join(path.read_text() for path in (ROOT / "train/tapetrain/cloud").glob("*.py"))
     made = re.findall(r'(sagemaker|logs)(?:"\))?\.(?:get_paginator\(")?([a-z]+_[a-z_]+)["(]', source)
     needed = {f"{service}:{method.title().replace('_', '')}" for service, method in made}
-    assert len(needed) == 25 and needed <= allowed
+    assert len(needed) == 26 and needed <= allowed

@@ -41,6 +41,9 @@ def requests(job: dict[str, Any], endpoint: Endpoint, hosting: Hosting) -> dict[
     name, tags = endpoint.new_part_name(), {"Tags": tag_list(hosting.tags)} if hosting.tags else {}
     model = _model(job, hosting)
     now = endpoint.machines()
+    # Without its threshold, say, the endpoint would give other labels.
+    if now and (dropped := sorted(endpoint.variables().keys() - key_values("--env", hosting.env).keys())):
+        console.warn(f"The update drops the endpoint's variables {console.some(dropped)}. --env sets them again.")
     # An update must not shrink an endpoint that was scaled up.
     instance_type, count = now or (DEFAULT_INSTANCE_TYPE, 1)
     instance_type, count = hosting.instance_type or instance_type, hosting.instance_count or count

@@ -56,6 +56,12 @@ class Endpoint:
         (planned,), (running, *_) = config["ProductionVariants"], description.get("ProductionVariants") or [{}]
         return planned["InstanceType"], running.get("DesiredInstanceCount") or planned["InitialInstanceCount"]
 
+    def variables(self) -> dict[str, str]:
+        """Those of the model that it serves now."""
+        description = self.describe()
+        model = self._sagemaker.describe_model(ModelName=description["EndpointConfigName"]) if description else {}
+        return model.get("PrimaryContainer", {}).get("Environment") or {}
+
     def wait(self) -> dict[str, Any] | None:
         """Give its description once nothing is under way."""
         shown = None

@@ -69,7 +69,7 @@ def _against_the_commonest(subject: str, head: Head, sums: scores.Sums, data: st
             "note",
             f"{subject} ranks examples well, but its accuracy is no clear gain on guessing.",
             f"{detail} Yet its ROC AUC is {values['roc_auc']:.3f}, against 0.5 for guessing: judge it by precision "
-            "and recall, and see the suggested threshold.",
+            "and recall. With validation data, the report suggests a threshold.",
         )
     elif lead > 0:
         yield Verdict("bad", f"{subject} is not clearly better than guessing.", f"{detail} Chance could explain that.")
