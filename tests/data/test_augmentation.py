@@ -13,6 +13,7 @@ from tapetrain import InputError
 from tapetrain.base.inputs import PADDING
 from tapetrain.data import augmentation
 from tapetrain.data.augmentation import Augmentation
+from tapetrain.data.packs import Packer
 from tapetrain.data.readers import BatchFormat
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import parse_settings
@@ -146,6 +147,12 @@ def test_what_training_would_misread_is_refused(labels, change, message):
     format = BatchFormat(data.inputs, infer_heads(data.splits, data.statistics, parse_settings({}))[0])
     with pytest.raises(InputError, match=message):
         Augmentation(lambda it, _: it | change, 0).try_out(format, data.train)
+
+
+def test_a_step_does_not_wait_until_very_many_tiny_examples_are_changed():
+    packer = Packer(loader_of(prepared(table(20_000)), batch_size=64, augmentation=Augmentation(jitter, 0)))
+    (pack,), _ = next(packer.of_epoch(packer.readers(), 0, 0))
+    assert pack.micro_batches.weights.shape == (32, 64)
 
 
 def test_the_advice_on_waiting_names_what_is_slow(from_disk):

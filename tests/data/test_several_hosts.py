@@ -135,6 +135,13 @@ def test_unequal_and_empty_shards_give_the_examples_and_the_statistics_of_one_ho
         assert sorted(by_host[0] + by_host[2]) == sorted(examples(alone, split, 1, 0))
 
 
+def test_a_host_with_nearly_all_examples_still_shares_some_batches():
+    folders = spread([(0, "a.npz", numbered(0, 70)), (1, "b.npz", numbered(70, 2))])
+    loader = loader_of(on_hosts(folders, sharded=True)[0], batch_size=8, replicas=3)
+    assert {len(loader.batching.part_of(step, 0)[1]) for step in range(9)} == {7, 8}
+    assert loader.splits_batches  # Or a loss over the whole batch would see one host's part.
+
+
 def test_a_host_that_has_only_the_validation_file_does_not_train_on_it():
     folders = spread([(0, "val.npz", numbered(0, 9)), (1, "train.npz", numbered(9, 40))])
     for data in on_hosts(folders, sharded=True):

@@ -43,6 +43,11 @@ class Batching:
         return math.ceil(self.largest_part / self.accumulation_steps)
 
     @property
+    def splits(self) -> bool:
+        """Always on several devices: a host with most of the shards gets some batches whole, but not all."""
+        return self.replicas > 1 or self.largest_micro_batch < self.batch_size
+
+    @property
     def even(self) -> bool:
         """Whether all micro-batches of a full batch have one size."""
         return self.batch_size == self.largest_micro_batch * self.accumulation_steps * self.replicas

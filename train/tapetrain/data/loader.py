@@ -60,7 +60,7 @@ class Loader:
 
     @property
     def splits_batches(self) -> bool:
-        return self.splits_by_shape or self.batching.largest_micro_batch < self.batching.batch_size
+        return self.splits_by_shape or self.batching.splits
 
     @property
     def only_size(self) -> int | None:

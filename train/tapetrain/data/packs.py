@@ -22,6 +22,7 @@ Read = Callable[[np.ndarray], Batch[np.ndarray]]  # Gives the examples at these 
 PACK_BYTES = 2**22
 RESIDENT_BYTES = 2**28  # A batch that is used again stays in one pack, on the device, up to this size.
 LONGEST_SCHEDULE = 1024
+MOST_AUGMENTED = 2048  # Examples in a pack. The first step and a stop both wait for one.
 
 
 class Place(NamedTuple, Generic[T]):
@@ -144,6 +145,8 @@ class Packer:
         rows, repeats = batching.largest_micro_batch, batching.updates_per_batch * self.passes
         per_step, micro_batch_bytes = batching.accumulation_steps, rows * examples.example_bytes
         held = max(PACK_BYTES // micro_batch_bytes, 1)
+        if self.loader.augmentation:
+            held = min(held, max(MOST_AUGMENTED // rows, 1))
         if repeats > 1 and micro_batch_bytes * per_step <= RESIDENT_BYTES:
             held = max(held // per_step, 1) * per_step
         if self.fixed_shapes:

@@ -139,6 +139,8 @@ def _in_memory(member: Member, values: np.ndarray | list[np.ndarray]) -> list[Pi
 
 def _checked(piece: Piece) -> Piece:
     where = piece.member if piece.rows > 1 or not piece.first_row else f"Row {piece.first_row} of {piece.member}"
+    if piece.dtype.kind == "M":
+        raise InputError(f"{where} has the type {piece.dtype}. Save dates as text, with .astype(str), or as numbers.")
     if piece.dtype.kind not in "biufSU":
         raise InputError(f"{where} has the type {piece.dtype}. Save real numbers, bools or text, one array per key.")
     if not piece.row_bytes:

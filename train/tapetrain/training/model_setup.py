@@ -113,8 +113,7 @@ def _stateful_batch_size(model: keras.Model, data: Data, settings: Settings, bat
     size, declared = batching.batch_size, recurrent_states(model)
     needs = {
         "shuffle=false": data.order.shuffle == "false",
-        "the whole batch as one micro-batch on one device": batching.largest_micro_batch == size
-        and not data.train.ragged,
+        "the whole batch as one micro-batch on one device": not (batching.splits or data.train.ragged),
         f"batch_size={declared[0].shape[0] if declared else size}": all(it.shape[0] == size for it in declared),
         "splits of whole batches": all(len(examples) % size == 0 for examples in data.splits.values()),
         "no validation_split and no updates_per_batch": not settings.validation_split
