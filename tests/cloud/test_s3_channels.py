@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import s3_server
+import tapetrain
 from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, read_epoch
 from support import command, prepared, save, table
 from tapetrain import InputError, JobError
@@ -160,3 +161,11 @@ def test_an_archives_headers_take_few_requests(bucket, monkeypatch, rows, reques
     monkeypatch.setattr(s3.S3File, "_span", lambda *it: spans.append(it) or real(*it))
     (archive,) = find_archives("s3://bucket/train.npz")
     assert (archive.listing(), len(spans)) == (f"'X' ({rows}, 5) float32, 'y' ({rows},) int64", requests)
+
+
+def test_a_jobs_output_must_be_local():
+    assert command("train", "--train", save("train.npz", **table()), "--output", "s3://bucket/run") == 2
+    assert command("demo", "--output", "s3://bucket/run") == 2
+    with pytest.raises(InputError, match="a local path is needed"):
+        tapetrain.fit(train="train.npz", output="s3://bucket/run")
+    assert not Path("s3:").exists()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tapetrain.base.channels import Channel, as_channel
+from tapetrain.base.local_paths import local_path
 
 if TYPE_CHECKING:
     import keras
@@ -48,7 +48,7 @@ def fit(
     channels = Channels(as_channel(train, "train"), _optional(validation, "validation"), _optional(test, "test"))
     try:
         with signals.handled():
-            parsed, folders = parse_settings(settings), Output.under(Path(output))
+            parsed, folders = parse_settings(settings), Output.under(local_path(output))
             return job.run(
                 parsed, channels, folders, model=model, callbacks=callbacks, augment=augment, fetch=fetch_model
             )

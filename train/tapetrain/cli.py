@@ -10,6 +10,7 @@ import tapetrain
 from tapetrain.base.channels import Channel, as_channel
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Channels, Output
+from tapetrain.base.local_paths import local_path
 from tapetrain.cloud.commands import COMMANDS as CLOUD_COMMANDS
 from tapetrain.flags import SettingsCommand
 from tapetrain.report.command import compare
@@ -30,7 +31,7 @@ def cli() -> None:
 @click.option("--train", type=as_channel, metavar="PATH", help="An archive or a folder of them, local or in S3.")
 @click.option("--validation", type=as_channel, metavar="PATH", help="Data that is scored after each epoch.")
 @click.option("--test", type=as_channel, metavar="PATH", help="Data that is scored once, with the exported weights.")
-@click.option("--output", type=Path, metavar="DIR", help="Where the model, the results and the checkpoints go.")
+@click.option("--output", type=local_path, metavar="DIR", help="Where the model, the results and the checkpoints go.")
 def train(
     train: Channel | None, validation: Channel | None, test: Channel | None, output: Path | None, given: dict[str, Any]
 ) -> None:
@@ -54,7 +55,9 @@ def train(
 
 @cli.command(cls=SettingsCommand)
 @click.option("--size", default="40MB", show_default=True, help="The size of the training archive, such as 20GB.")
-@click.option("--output", type=Path, default="runs/demo", show_default=True, metavar="DIR", help="Where it all goes.")
+@click.option(
+    "--output", type=local_path, default="runs/demo", show_default=True, metavar="DIR", help="Where it all goes."
+)
 @click.option("--data-only", is_flag=True, help="Write DIR/data with its hyperparameters.json, and do not train.")
 def demo(size: str, output: Path, data_only: bool, given: dict[str, Any]) -> None:
     """Write seeded, synthetic sequences with rare labels, and train an LSTM on them."""
