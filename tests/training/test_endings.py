@@ -159,6 +159,6 @@ def test_a_full_disk_during_the_export_check_is_not_blamed_on_the_model(monkeypa
         def fail(*_, error=error, **__):
             raise error
 
-        monkeypatch.setattr(tf.saved_model, "save", fail)
+        monkeypatch.setattr(type(keras.export.ExportArchive()), "write_out", fail)
         with pytest.raises(OSError, match=os.strerror(code)):
             exporter.check()
