@@ -1,6 +1,7 @@
 """The native LSTM and GRU against Keras's own."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,10 +15,12 @@ from native_support import assert_equal_to_rounding, every_instruction_set, kern
 from simulated_gpu import simulated_gpu
 from support import assert_all_close, assert_identical, fit, trained, weights_of
 from tapetrain import keras_compat
+from tapetrain.base.errors import JobError
 from tapetrain.models import fused_layers
 from tapetrain.models.fused_layers import fused
 from tapetrain.models.native import library
 from tapetrain.models.network import operations
+from tapetrain.serving.export import serve_once
 from tapetrain.training.plan import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
@@ -197,6 +200,43 @@ def test_other_layers_are_left_to_keras_and_the_plan_says_why(options, reason):
     assert fused_layers.describe([layer]) == f"'mine' on standard operations, for its {reason}"
 
 
+class DoublingCell(layers.GRUCell):
+    def call(self, inputs, states, training=False):
+        return super().call(2 * inputs, states, training)
+
+
+def with_own_cell():
+    layer = layers.GRU(3)
+    layer.cell = DoublingCell(3)
+    return layer
+
+
+X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32)
+PADDED = np.array([[1, 1, 1, 0], [1, 0, 0, 0]], bool)
+UNUSUAL = {
+    "integers": (lambda: layers.LSTM(3), np.int32(3 * X), None),
+    "in a 16-bit wrapper": (lambda: layers.TimeDistributed(layers.GRU(3), dtype="mixed_bfloat16"), X[:, None], None),
+    "unrolled": (lambda: layers.Bidirectional(layers.LSTM(3, unroll=True, return_sequences=True)), X, PADDED),
+    "dropout of 1": (lambda: layers.GRU(3, dropout=1.0), X, None),
+    "a mask for each unit": (lambda: layers.LSTM(3), X, X > 0),
+    "own cell": (with_own_cell, X, None),
+    "stateful": (lambda: layers.LSTM(3, stateful=True), X, PADDED),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_layers_and_inputs_train_on_what_keras_computes(name):
+    build, x, mask = UNUSUAL[name]
+
+    def after_two_calls(native):
+        keras.utils.set_random_seed(0)
+        layer, options = build(), {} if mask is None else {"mask": tf.constant(mask)}
+        with fused(keras_compat.all_layers(layer) if native else []):
+            return [tf.cast(layer(tf.constant(x), training=True, **options), tf.float32) for _ in range(2)]
+
+    assert_all_close(after_two_calls(native=True), after_two_calls(native=False))
+
+
 def test_a_gpu_keeps_cudnn():
     layer = layers.LSTM(2)
     with simulated_gpu(), fused([layer]):
@@ -237,3 +277,14 @@ def test_the_export_holds_standard_operations_only(capsys):
     assert "the native kernel, with" in capsys.readouterr().out
     with open("out/model/000000001/saved_model.pb", "rb") as file:
         assert b"Tapetrain" not in file.read()
+
+
+def test_an_export_that_holds_a_native_operation_is_refused():
+    layer, archive = layers.GRU(2), keras.export.ExportArchive()
+    layer.build(X.shape)
+    archive.track(layer)
+    with fused([layer]):
+        archive.add_endpoint("serve", lambda x: layer(x), [tf.TensorSpec(X.shape, name="x")])
+        archive.write_out("native", verbose=False)
+    with pytest.raises(JobError, match="TapetrainRecurrent, which TensorFlow Serving does not have"):
+        serve_once(Path("native"), {"x": X})

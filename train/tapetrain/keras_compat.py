@@ -244,9 +244,14 @@ def stock_time_loop(layer: keras.layers.RNN, *arguments: Any) -> Any:
     return next(loop for kind, loop in _STOCK_TIME_LOOPS.items() if isinstance(layer, kind))(layer, *arguments)
 
 
+def in_own_precision(layer: keras.Layer) -> AbstractContextManager[Any]:
+    """Read variables as in a call of the layer, which a wrapper such as TimeDistributed goes around."""
+    return AutocastScope(layer.compute_dtype)
+
+
 def run_time_loop(layer: keras.layers.RNN, sequences: tf.Tensor, state: list[tf.Tensor], mask: tf.Tensor) -> Any:
     """Unlike a call of the layer, this moves neither its states nor its seeds."""
-    with AutocastScope(layer.compute_dtype):
+    with in_own_precision(layer):
         return layer.inner_loop(sequences, state, mask)
 
 

@@ -29,7 +29,7 @@ def fused_recurrent(layers: Iterable[keras.Layer]) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in _recurrent(layers):
             if not recurrent.obstacle(layer) and library.load():
-                loop = _unless_nested(partial(recurrent.time_loop, layer), layer.inner_loop)
+                loop = _unless_nested(partial(recurrent.time_loop, layer, layer.inner_loop), layer.inner_loop)
                 stack.enter_context(keras_compat.replacing_time_loop(layer, loop))
         yield
 

@@ -198,6 +198,8 @@ def serve_once(folder: Path, inputs: dict[str, np.ndarray]) -> dict[str, np.ndar
         for operation in operations(meta.graph_def):
             if "cudnn" in operation.lower() or operation.endswith(("PyFunc", "PyFuncStateless")):
                 raise JobError(f"it holds the operation {operation}, which TensorFlow Serving cannot run on a CPU.")
+            if operation.startswith("Tapetrain"):  # It loads here only because this process has the native kernels.
+                raise JobError(f"it holds the operation {operation}, which TensorFlow Serving does not have.")
         signature = meta.signature_def["serving_default"]
         feeds = {signature.inputs[name].name: values for name, values in inputs.items()}
         return session.run({name: output.name for name, output in signature.outputs.items()}, feeds)

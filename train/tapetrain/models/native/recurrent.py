@@ -4,6 +4,7 @@ Keras runs a loop of small operations for each time step; the kernel does a whol
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from tapetrain.models import masked_steps
 from tapetrain.models.native import library
 from tapetrain.models.native.gradients import second_gradients, shaped_like
 
+_CELLS = {keras.layers.LSTM: keras.layers.LSTMCell, keras.layers.GRU: keras.layers.GRUCell}
 _MOST_UNITS = 512  # Beyond that, Keras's large matrix products are the faster.
 _UNITS_A_STEP_REPAYS = 64  # Each call lays the weights out anew.
 
@@ -20,11 +22,15 @@ _UNITS_A_STEP_REPAYS = 64  # Each call lays the weights out anew.
 def obstacle(layer: keras.layers.LSTM | keras.layers.GRU) -> str | None:
     """What keeps a layer off the kernel."""
     cell, activations = layer.cell, keras.activations
+    if type(cell) is not _CELLS.get(type(layer)):
+        return "own class"
     obstacles = {
-        "own class": type(layer) not in (keras.layers.LSTM, keras.layers.GRU),
         "activation": cell.activation is not activations.tanh or cell.recurrent_activation is not activations.sigmoid,
         "recurrent_dropout": cell.recurrent_dropout,
         "dropout with implementation=1": cell.dropout and cell.implementation == 1,
+        "dropout of 1": cell.dropout >= 1,  # Keras then drops nothing.
+        # Keras then zeroes the outputs by a mask that it has not reversed, and so does the export.
+        "unroll with go_backwards": layer.unroll and layer.go_backwards and layer.zero_output_for_mask,
         "reset_after=False": not getattr(cell, "reset_after", True),
         "precision": cell.compute_dtype != "float32",
         "size": cell.units > _MOST_UNITS,
@@ -40,9 +46,18 @@ def _steps_of(layer: keras.layers.RNN) -> float:
 
 
 def time_loop(
-    layer: keras.layers.RNN, sequences: tf.Tensor, initial_state: list[tf.Tensor], mask: Any, training: bool = False
+    layer: keras.layers.RNN,
+    stock: Callable,
+    sequences: tf.Tensor,
+    initial_state: list[tf.Tensor],
+    mask: Any,
+    training: bool = False,
 ) -> masked_steps.LoopResult:
     """Stands in for the layer's inner_loop."""
+    mask = keras.tree.flatten(mask)[0]
+    if mask is not None and tuple(mask.shape[2:]) not in ((), (1,)):  # It masks each unit on its own.
+        return stock(sequences, initial_state, mask, training)
+    sequences = tf.cast(sequences, tf.float32)  # As the cell would. The layer lets integers through.
     if training and layer.cell.dropout:
         sequences *= layer.cell.get_dropout_mask(sequences[:, 0])[:, None]
     sequences, mask = masked_steps.in_running_order(layer, sequences, mask)
@@ -50,9 +65,9 @@ def time_loop(
     real = tf.broadcast_to(True if mask is None else mask, [rows, steps])
     # A GRU has no carried state. The kernel passes it through.
     hidden, carry = (tf.broadcast_to(initial_state[index], [rows, units]) for index in (0, -1))
-    result = library.operations().tapetrain_recurrent(
-        sequences, real, *_weights(layer.cell), hidden, carry, layer.return_sequences
-    )
+    with keras_compat.in_own_precision(layer.cell):
+        weights = _weights(layer.cell)
+    result = library.operations().tapetrain_recurrent(sequences, real, *weights, hidden, carry, layer.return_sequences)
     states = [tf.ensure_shape(it, [sequences.shape[0], units]) for it in result[1 : 1 + len(initial_state)]]
     if layer.return_sequences:
         outputs = tf.ensure_shape(result.outputs, [*sequences.shape[:2], units])
