@@ -225,3 +225,16 @@ def test_a_model_with_no_call_exports_its_parts_and_resumes():
 def test_what_cannot_apply_is_refused_by_name(name, data, job, message):
     with pytest.raises(InputError, match=message):
         started(PROGRAMS[name].build, data, **job)
+
+
+@pytest.mark.parametrize(("shape", "saved", "micro"), [((4, 1), (4,), 2), ((4,), (4, 1), 4)])
+def test_an_ignored_label_is_left_out_where_the_labels_end_in_the_positions(shape, saved, micro):
+    """With as many examples as steps, a mask of the labels would also fit one loss for each example."""
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(4, 4, 2)).astype(np.float32), random.integers(-1, 2, (4, 4))
+    stack = [layers.Dense(1, kernel_initializer="zeros"), layers.Reshape(shape), layers.Activation("sigmoid")]
+    model = keras.Sequential([keras.Input((4, 2)), *stack])
+    model.compile(keras.optimizers.SGD(1.0), "binary_crossentropy")
+    trained(model, {"X": x, "y": y.reshape(4, *saved)}, ignore_label=-1, batch_size=4, micro_batch_size=micro)
+    errors = (y - 0.5)[y >= 0, None]
+    assert_all_close(model.get_weights(), [(errors * x[y >= 0]).mean(0)[:, None], errors.mean(0)])

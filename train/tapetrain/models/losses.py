@@ -134,7 +134,16 @@ class CompiledLoss(HeadLoss):
         return loss * (fraction if total is None else tf.math.divide_no_nan(self.count(batch, output), total))
 
     def labels(self, batch: Batch) -> tf.Tensor:
-        """As they were saved. Only a stock loss gets them in another form, and only if it needs that."""
+        labels = self._labels_as_saved(batch)
+        return with_rank(labels, 2 + len(self.head.positions)) if self._lacks_last_axis(labels) else labels
+
+    def _lacks_last_axis(self, values: tf.Tensor) -> bool:
+        """Keras would then average over the positions before it meets the mask of the ignored labels."""
+        head = self.head
+        return self._masks_labels and not head.indexed and 1 < values.shape.rank == 1 + len(head.positions)
+
+    def _labels_as_saved(self, batch: Batch) -> tf.Tensor:
+        """Only a stock loss gets them in another form, and only if it needs that."""
         head, saved = self.head, batch.labels[self.head.name]
         if not (self.stock and head.classifies) or head.form == "vectors":
             return self._without_ignored(batch, saved)
@@ -161,11 +170,14 @@ class CompiledLoss(HeadLoss):
         """The output, with a Keras mask on the labels that the `ignore_label` setting names."""
         if not self._masks_labels:
             return output
-        return keras_compat.with_mask(output, self.output.mask(output, batch.targets[self.head.name]))
+        mask = self.output.mask(output, batch.targets[self.head.name])
+        if self._lacks_last_axis(output):
+            output = self.output.for_loss(output, probabilities=False)
+        return keras_compat.with_mask(output, mask)
 
     def is_reduced(self, batch: Batch, output: tf.Tensor) -> bool:
         own_reduction = type(self.keras_loss).__call__ is not keras.losses.Loss.__call__
-        return own_reduction or self._unreduced(batch, output).shape.rank == 0
+        return own_reduction or self._unreduced(batch, self.masked(batch, output)).shape.rank == 0
 
     def count(self, batch: Batch, output: tf.Tensor) -> tf.Tensor | None:
         reduction, weights, output = self.keras_loss.reduction, self.weights(batch), self.masked(batch, output)
