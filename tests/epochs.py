@@ -4,9 +4,9 @@ import numpy as np
 
 from support import assert_identical, trained, weights_of, without_times
 from tapetrain.base.heads import Head
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.batching import Batching
 from tapetrain.data.loader import Loader
-from tapetrain.data.readers import BatchFormat
 from tapetrain.training import checkpoint_files, graph_loop
 
 

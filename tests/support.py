@@ -10,8 +10,8 @@ import pytest
 
 import tapetrain
 from tapetrain import __main__, job
-from tapetrain.base.channels import as_channel
-from tapetrain.base.folders import Channels, Output
+from tapetrain.base.channels import Channels, as_channel
+from tapetrain.base.folders import Output
 from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster

@@ -10,7 +10,8 @@ import pytest
 
 from cloud.cloud_support import lay_out, packed, run_container, start_container
 from support import save, table
-from tapetrain.base.folders import Channels, Output
+from tapetrain.base.channels import Channels
+from tapetrain.base.folders import Output
 from tapetrain.data.prepared import shuffle_for
 
 TRAIN = {"train": {}}

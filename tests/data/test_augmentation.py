@@ -13,8 +13,8 @@ from tapetrain import InputError
 from tapetrain.base.inputs import PADDING
 from tapetrain.data import augmentation
 from tapetrain.data.augmentation import Augmentation
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.packs import Packer
-from tapetrain.data.readers import BatchFormat
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import parse_settings
 

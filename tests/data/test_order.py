@@ -8,10 +8,10 @@ from scipy.stats import chisquare
 
 from support import prepared, save
 from tapetrain.data import order as ordering
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.batching import Batching
 from tapetrain.data.loader import Loader
 from tapetrain.data.order import BLOCK_BYTES, Holdout, Order
-from tapetrain.data.readers import BatchFormat
 
 
 def epoch_of(order, epoch=0):

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from epochs import loader_of, micro_batches, read_epoch
 from support import objects, prepared, save, table
 from tapetrain import InputError
-from tapetrain.base.channels import as_channel
-from tapetrain.base.folders import Channels
+from tapetrain.base.channels import Channels, as_channel
 from tapetrain.data import checking, samples
 from tapetrain.data.batching import Batching
 from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data

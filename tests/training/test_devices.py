@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from support import assert_identical, prepared, save, table
 from tapetrain.data import packs
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.batching import Batching
 from tapetrain.data.loader import Loader
-from tapetrain.data.readers import BatchFormat
 from tapetrain.data.stream import Stream
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.training import devices

@@ -17,9 +17,9 @@ from support import assert_identical, command, fit, prepared, save, started, tab
 from tapetrain import InputError, JobError
 from tapetrain.base.folders import Sync
 from tapetrain.data import packs
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.batching import Batching
 from tapetrain.data.loader import Loader
-from tapetrain.data.readers import BatchFormat
 from tapetrain.data.stream import Stream
 from tapetrain.formats import staging
 from tapetrain.training import graph_loop

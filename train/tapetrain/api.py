@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tapetrain.base.channels import Channel, as_channel
+from tapetrain.base.channels import Channel, Channels, as_channel
 from tapetrain.base.local_paths import local_path
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def fit(
     """
     from tapetrain import job
     from tapetrain.base import signals
-    from tapetrain.base.folders import Channels, Output
+    from tapetrain.base.folders import Output
     from tapetrain.cloud.fetching import fetch_model
     from tapetrain.settings import parse_settings
 
@@ -64,7 +64,6 @@ def dataset(path: Data, batch_size: int | str = 64, **settings: Any) -> tf.data.
     Classes become indices into their sorted values. `weight_key` or `class_weight` adds a third
     element, the weights. Examples of different sizes are padded with zeros.
     """
-    from tapetrain.base.folders import Channels
     from tapetrain.data.keras_dataset import keras_dataset
     from tapetrain.settings import parse_settings
 

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 import tapetrain
-from tapetrain.base.channels import Channel, as_channel
+from tapetrain.base.channels import Channel, Channels, as_channel
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels, Output
+from tapetrain.base.folders import Output
 from tapetrain.base.local_paths import local_path
 from tapetrain.cloud.commands import COMMANDS as CLOUD_COMMANDS
 from tapetrain.flags import SettingsCommand

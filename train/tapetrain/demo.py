@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channels
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels, replacing
+from tapetrain.base.folders import replacing
 from tapetrain.settings import canonical_name
 
 STEPS, FEATURES = 100, 16

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tapetrain.base import console, model_places, signals, streams
+from tapetrain.base.channels import Channels
 from tapetrain.base.errors import JobError, first_line, holding_the_model
-from tapetrain.base.folders import Channels, Output, OutputBusy
+from tapetrain.base.folders import Output, OutputBusy
 from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data, shuffle_for
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster

@@ -23,6 +23,24 @@ class GivenArrays:
 Channel = Path | str | GivenArrays  # Text is an S3 URI, which a Path would mangle.
 
 
+@dataclass(frozen=True)
+class Channels:
+    train: Channel | None
+    validation: Channel | None = None
+    test: Channel | None = None
+    code: Path | None = None
+    slow: bool = False  # The folders are mounts that fetch on demand, where small random reads are dear.
+
+    def given(self) -> dict[str, Channel]:
+        paths = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {split: path for split, path in paths.items() if path is not None}
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether the training data is fetched as it is read."""
+        return self.slow or isinstance(self.train, str)
+
+
 def as_channel(value: Any, argument: str = "the data") -> Channel:
     if isinstance(value, Mapping):
         return GivenArrays(value, argument)

@@ -1,4 +1,4 @@
-"""Where a job reads and where it writes."""
+"""Where a job writes."""
 
 import fcntl
 import os
@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.base.job_files import KERAS_FILE, METRICS_FILE, MODEL_VERSION, REPORT_FILE, is_a_jobs
 
@@ -17,24 +16,6 @@ _claimed: set["Output"] = set()  # By this process, whose own lock would keep it
 
 class OutputBusy(InputError):
     """Another job owns the output folder, so this one must write nothing there."""
-
-
-@dataclass(frozen=True)
-class Channels:
-    train: Channel | None
-    validation: Channel | None = None
-    test: Channel | None = None
-    code: Path | None = None
-    slow: bool = False  # The folders are mounts that fetch on demand, where small random reads are dear.
-
-    def given(self) -> dict[str, Channel]:
-        paths = {"train": self.train, "validation": self.validation, "test": self.test}
-        return {split: path for split, path in paths.items() if path is not None}
-
-    @property
-    def on_demand(self) -> bool:
-        """Whether the training data is fetched as it is read."""
-        return self.slow or isinstance(self.train, str)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import Any
 
 from tapetrain import job
 from tapetrain.base import spelling
+from tapetrain.base.channels import Channels
 from tapetrain.base.console import some, warn
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels, Output, Sync
+from tapetrain.base.folders import Output, Sync
 from tapetrain.cloud import script, shards
 from tapetrain.cloud.checkpoint_sync import SageMakerSync
 from tapetrain.cloud.fetching import fetch_model

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tapetrain.base import spelling
+from tapetrain.base.channels import Channels
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels
 from tapetrain.base.names import SPLITS, serving_name, split_of_key
 from tapetrain.cloud import (
     hyperparameters,

@@ -4,15 +4,14 @@ from itertools import zip_longest
 from typing import Any
 
 from tapetrain.base import console
-from tapetrain.base.channels import Channel
+from tapetrain.base.channels import Channel, Channels
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels
 from tapetrain.base.heads import Head
 from tapetrain.data.archives import Archive, Array, find_archives
 from tapetrain.data.augmentation import augmentation_of
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.opening import describe_inputs
 from tapetrain.data.prepared import check_for, choose_shuffle, load_data, plan_staging, splits_in
-from tapetrain.data.readers import BatchFormat
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import Settings
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from tapetrain.base import console
+from tapetrain.base.channels import Channels
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels
 from tapetrain.base.runtime import tf
 from tapetrain.data.augmentation import Augment, augmentation_of
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.batching import Batching, plan_batching
 from tapetrain.data.loader import Loader, Reader
 from tapetrain.data.packs import PACK_BYTES
 from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
-from tapetrain.data.readers import BatchFormat
 from tapetrain.data.stream import batch_spec, read_ahead
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import Settings

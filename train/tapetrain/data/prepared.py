@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from tapetrain.base import console
-from tapetrain.base.channels import Channel
-from tapetrain.base.folders import Channels
+from tapetrain.base.channels import Channel, Channels
 from tapetrain.base.inputs import Input
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.peers import ALONE, Peers

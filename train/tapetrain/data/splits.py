@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from tapetrain.base.channels import Channel
+from tapetrain.base.channels import Channel, Channels
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
-from tapetrain.base.folders import Channels
 from tapetrain.base.names import WEIGHT_NAMES, split_of_key
 from tapetrain.data.archives import Archive, parts_by_split
 from tapetrain.data.keys import Keys, MissingKey, choose_keys, find_array, find_key

@@ -12,9 +12,9 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.runtime import keras
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.batching import Batching
 from tapetrain.data.prepared import Data
-from tapetrain.data.readers import BatchFormat
 from tapetrain.data.tasks import infer_heads
 from tapetrain.models import builtin, loading
 from tapetrain.models.model_card import ModelCard

@@ -15,9 +15,9 @@ from tapetrain.base.heads import Head, check_loss_weights
 from tapetrain.base.inputs import PADDING, Batch
 from tapetrain.base.names import serving_name
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.examples import describe_saved_labels
 from tapetrain.data.prepared import Data
-from tapetrain.data.readers import BatchFormat
 from tapetrain.models import loss_reading
 from tapetrain.models.losses import class_weight_of, with_rank
 from tapetrain.models.model_card import ModelCard

@@ -11,8 +11,8 @@ from tapetrain.base.console import some
 from tapetrain.base.errors import first_line
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.batch_format import BatchFormat
 from tapetrain.data.examples import Examples
-from tapetrain.data.readers import BatchFormat
 from tapetrain.metrics.model_metrics import ModelMetrics
 from tapetrain.models.objective import Objective, Outputs
 from tapetrain.models.own_step import Apply, OwnSteps
