@@ -28,3 +28,7 @@ def test_a_generator_leaves_large_buffers_on_the_heap(reader):
     before = mapped_bytes()
     buffers = [np.empty(24 * 2**20, np.uint8) for _ in range(40)]  # More than the heap has free. Never touched.
     assert mapped_bytes() - before < buffers[0].nbytes
+
+
+def test_a_dataset_has_no_autotuner_to_wait_for_at_the_end_of_an_epoch():
+    assert tapetrain.dataset(save("a.npz", **table())).options().autotune.enabled is False

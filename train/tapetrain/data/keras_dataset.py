@@ -59,5 +59,6 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
         plain = [next(iter(side.values())) if len(side) == 1 else side for side in (inputs, targets) if side]
         return (*plain, weights) if heads and (class_weights or data.train.weights) else tuple(plain)
 
-    batches = read_ahead(generate, tuple(batch_spec(loader.format))[:3]).map(as_fit_takes_it).rebatch(batch_size)
+    batches = read_ahead(generate, tuple(batch_spec(loader.format))[:3]).rebatch(batch_size)
+    batches = batches.map(as_fit_takes_it, num_parallel_calls=2, deterministic=True)  # So the cutting runs ahead too.
     return batches.apply(tf.data.experimental.assert_cardinality(math.ceil(examples / batch_size)))

@@ -119,14 +119,16 @@ def read_ahead(generate: Callable[[], Iterator[Any]], element: tuple[Any, ...]) 
 
     dataset = tf.data.Dataset.from_generator(start, output_signature=element)
     # This buffers as `prefetch` does, which would log "SEVERE STARVATION" whenever an element waits ten seconds.
-    return dataset.map(lambda *parts: parts, num_parallel_calls=_READ_AHEAD, deterministic=True)
+    dataset = dataset.map(lambda *parts: parts, num_parallel_calls=_READ_AHEAD, deterministic=True)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Or ending an iterator may wait for the tuner to wake, as long as the epoch took.
+    return dataset.with_options(options)
 
 
 def _plain_options() -> tf.data.Options:
-    """There is nothing to tune or to rewrite in a generator with a prefetch, and trying costs time each epoch."""
+    """There is nothing to rewrite in a generator with a prefetch, and trying costs time each epoch."""
     options = tf.data.Options()
     options.threading.private_threadpool_size = 1  # Or the reader competes with the model's own operations.
-    options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
     return options
