@@ -1,10 +1,13 @@
 """Some of a column's examples, held in memory under their own row numbers."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from tapetrain.formats.columns import Column, places_by_value, put
+
+_TENSOR_ALIGNMENT = 64
 
 
 class Group(NamedTuple):
@@ -37,7 +40,10 @@ class Held:
         found = np.searchsorted(self._rows, rows)
         assert np.array_equal(self._rows[found], rows), "only rows that are held can be taken"
         if len(self.groups) == 1:
-            return self.groups[0].values.take(found, axis=0).astype(dtype, copy=False)
+            values = self.groups[0].values
+            out = _aligned_empty((len(rows), *values.shape[1:]), values.dtype)
+            # In its default mode, `take` fills a copy first.
+            return values.take(found, axis=0, out=out, mode="clip").astype(dtype, copy=False)
         places = self._places[found]
         owners = np.searchsorted(self._starts, places, side="right") - 1
         parts = [
@@ -48,3 +54,9 @@ class Held:
         for wanted, values in parts:
             put(out, wanted, values)
         return out
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """TensorFlow takes such an array as it is, and copies any other."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _TENSOR_ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _TENSOR_ALIGNMENT)
