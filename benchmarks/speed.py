@@ -162,14 +162,14 @@ def callbacks(folder: Path) -> None:
 def cold(folder: Path) -> None:
     """A 4 GB archive that is dropped from the page cache before every measurement."""
     path = demo.write_data(folder, 4 * 10**9).train
-    streams = {it: tapetrain.dataset(path, 640, label_keys=[], shuffle=it, check="quick") for it in ("rows", "blocks")}
+    dataset = tapetrain.dataset(path, 640, label_keys=[], shuffle="rows", check="quick")
     rows, shape = 640 * 64, (625_000, demo.STEPS, demo.FEATURES)
     with path.open("rb") as file:
         lead = file.read(1024)
     start = lead.index(b"\n", lead.index(b"NUMPY")) + 1  # Of the first member's values.
 
-    def stream(shuffle: str) -> None:
-        for _ in streams[shuffle].take(64):
+    def stream() -> None:
+        for _ in dataset.take(64):
             pass
 
     def memmap() -> None:
@@ -188,8 +188,7 @@ def cold(folder: Path) -> None:
                 for offset in block:
                     os.preadv(file.fileno(), [buffer], offset)
 
-    contenders = {f"tapetrain, shuffle={it}": lambda it=it: stream(it) for it in streams}
-    contenders |= {"np.memmap": memmap, "a bare loop of hints and reads": bare}
+    contenders = {"tapetrain, shuffle=rows": stream, "np.memmap": memmap, "a bare loop of hints and reads": bare}
     compare("The stream alone: 6.4 kB rows from a cold 4 GB archive", rows, "rows", contenders, 3, lambda: evict(path))
 
     def read_through() -> None:
