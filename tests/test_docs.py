@@ -23,6 +23,7 @@ def local_commands(text):
     return [words[1:] for words in lines if words[:1] == ["tapetrain"] and words[1] in LOCAL_COMMANDS]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "page",
     ["README.md", "data.md", "windows.md", "augmentation.md", "models.md", "from-fit.md", "resuming.md", "results.md"],
@@ -101,6 +102,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
 def test_an_example_does_what_it_says(name):
     assert EXAMPLES[name](runpy.run_path(ROOT / f"examples/{name}.py"))

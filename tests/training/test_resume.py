@@ -51,6 +51,7 @@ def assert_same_run(resumed, unbroken):
     assert resumed.state.best_epoch == unbroken.state.best_epoch
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("extra", [{}, {"updates_per_batch": 2, "batch_norm": "exact", "epochs": 1}])
 def test_a_resume_at_every_step_equals_the_unbroken_run(extra, one_micro_batch_per_call, monkeypatch):
     job = JOB | extra
