@@ -43,6 +43,29 @@ def test_a_convolution_equals_keras(kernels, sizes, channels, filters, taps, dil
     assert_as_keras(kernels, layer, normal((*sizes, channels)), spread=0.1)
 
 
+@SOME
+@given(
+    sizes=st.sampled_from([(5, 45), (1, 700), (7, 9, 11), (9, 8, 8), (1, 40, 37)]),
+    channels=st.sampled_from([24, 37]),
+    filters=st.sampled_from([5, 24, 50]),
+    dilation=st.integers(1, 3),
+    padding=st.sampled_from(["same", "valid"]),
+    activation=st.sampled_from([None, "relu"]),
+)
+def test_three_taps_on_many_channels_equal_keras(kernels, sizes, channels, filters, dilation, padding, activation):
+    """These sizes take Winograd's method."""
+    kind = layers.Conv1D if len(sizes) == 2 else layers.Conv2D
+    layer = kind(filters, 3, padding=padding, dilation_rate=dilation, activation=activation)
+    assert_as_keras(kernels, layer, normal((*sizes, channels)), spread=0.1)
+
+
+@pytest.mark.parametrize("step", [100, 101, 102, 103])
+def test_later_steps_change_no_bit_of_a_causal_convolution(step):
+    layer, x = layers.Conv1D(32, 3, padding="causal", dilation_rate=2), normal((2, 200, 32))
+    changed = tf.concat([x[:, :step], 1e30 * x[:, step:]], 1)
+    assert_identical(*(results(layer, it, native=True)[0][:, :step] for it in (x, changed)))
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [

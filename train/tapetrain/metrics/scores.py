@@ -129,9 +129,8 @@ def values(sums: Sums, head: Head) -> dict[str, float]:
         "f1": 2 * tp / max(2 * tp + fp + fn, 1),
         "roc_auc": _ratio(np.trapezoid(np.append(0, true), np.append(0, false)), float(tp + fn) * (fp + tn)),
         "pr_auc": _ratio(np.sum(np.diff(true, prepend=0) * true / (true + false)), tp + fn),  # Average precision.
-        "brier": _ratio(
-            sums["scores"][0] @ _MIDDLES**2 + sums["scores"][1] @ (1 - _MIDDLES) ** 2, sums["scores"].sum()
-        ),
+        # No matrix product: OpenBLAS's threads would spin after it, and slow the next epoch.
+        "brier": _ratio(np.sum(sums["scores"] * [_MIDDLES**2, (1 - _MIDDLES) ** 2]), sums["scores"].sum()),
         **{"tp": tp, "fp": fp, "tn": tn, "fn": fn},
     }
 

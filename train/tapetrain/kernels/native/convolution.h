@@ -1,4 +1,5 @@
 // A convolution's outputs, and the gradient of its kernel. That of its inputs is another convolution.
+#pragma once
 #include "vectors.h"
 
 #define TILE_VECTORS (3 * TILE_ROWS)
@@ -14,9 +15,7 @@ INLINE Band band_of(const Convolution *layer, int64_t number) {
 
 // Copies up to PADDING values, and fills the rest with zeros.
 INLINE void copy_padded(float *to, const float *from, int64_t count) {
-    for (int i = 0; i < PADDING; i += LANES) AT(to + i) = count >= PADDING ? AT(from + i) : all(0);
-#pragma GCC unroll 1
-    for (int64_t i = 0; i < count && count < PADDING; i++) ((volatile float *)to)[i] = from[i];  // Not a call of memcpy.
+    for (int i = 0; i < PADDING; i += LANES) AT(to + i) = count > i ? load(from + i, count - i) : all(0);
 }
 
 INLINE void copy_band(const Convolution *layer, Band band, float *to) {
@@ -41,34 +40,28 @@ INLINE int64_t tap_offset(const Convolution *layer, int64_t down, int64_t across
     return (down * layer->step_down * layer->padded_width + across * layer->step_across) * PADDING;
 }
 
-INLINE void add_channel(Vector *tile, const float *x, const float *weights, const int vectors) {
+// Adds the product with one tap's matrix to the sums for one or two vectors of filters, which fill the registers.
+INLINE void add_tap_product(Vector *tile, const Convolution *layer, const float *x, const float *weights, const int vectors) {
+    for (int64_t channel = 0; channel < layer->channels; channel += PADDING) {
+        const float *at = x + channel * layer->positions, *const end = at + smaller(PADDING, layer->channels - channel);
+        for (; at < end; at++, weights += PANEL)
 #pragma GCC unroll 24
-    for (int i = 0; i < TILE_VECTORS; i++) tile[i] += x[i / vectors * PADDING] * AT(weights + i % vectors * LANES);
+            for (int i = 0; i < TILE_VECTORS; i++) tile[i] += at[i / vectors * PADDING] * AT(weights + i % vectors * LANES);
+    }
 }
 
-// The sums for one or two vectors of filters, at as many positions as fill the registers, stay there over all taps.
 INLINE void output_tile(const Convolution *layer, const float *x, const float *kernel, float *results, const int vectors) {
     Vector tile[TILE_VECTORS];
 #pragma GCC unroll 24
     for (int i = 0; i < TILE_VECTORS; i++) tile[i] = AT(kernel + panel_size(layer) - PANEL + i % vectors * LANES);
     for (int64_t down = 0; down < layer->taps_down; down++)
-        for (int64_t across = 0; across < layer->taps_across; across++)
-            for (int64_t channel = 0; channel < layer->channels; channel += PADDING) {
-                const float *at = x + channel * layer->positions + tap_offset(layer, down, across);
-                const float *const end = at + smaller(PADDING, layer->channels - channel), *weights = kernel;
-                for (; at < end; at++, weights += PANEL) add_channel(tile, at, weights, vectors);
-                kernel += PADDING * PANEL;
-            }
+        for (int64_t across = 0; across < layer->taps_across; across++, kernel += layer->padded_channels * PANEL)
+            add_tap_product(tile, layer, x + tap_offset(layer, down, across), kernel, vectors);
 #pragma GCC unroll 24
     for (int i = 0; i < TILE_VECTORS; i++) AT(results + i * LANES) = tile[i];
 }
 
-INLINE void store(float *to, const float *from, int64_t count, bool with_relu) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        AT(to + i) = with_relu ? where((Bits)(AT(from + i) < 0), all(0), AT(from + i)) : AT(from + i);
-    for (; i < count; i++) ((volatile float *)to)[i] = with_relu && from[i] < 0 ? 0 : from[i];
-}
+INLINE Vector activated(const Convolution *layer, Vector sums) { return layer->has_relu ? relu(sums) : sums; }
 
 TARGET static void convolution(const void *work, int64_t task, int thread) {
     const Convolution own = *(const Convolution *)work, *layer = &own;
@@ -88,7 +81,8 @@ TARGET static void convolution(const void *work, int64_t task, int thread) {
                 output_tile(layer, x + first * PADDING, kernel, results, 1);
             for (int64_t row = 0; row < smaller(tile_rows, positions - first); row++) {
                 if (column < layer->out_width) {  // The other positions lie in the padding.
-                    store(to + filter, results + vectors * row * LANES, count, layer->has_relu);
+                    for (int i = 0; i < vectors * LANES; i += LANES)
+                        store(to + filter + i, count - i, activated(layer, AT(results + vectors * row * LANES + i)));
                     to += layer->filters;
                 }
                 column = column + 1 == layer->padded_width ? 0 : column + 1;

@@ -8,6 +8,30 @@ enum { BAND_POSITIONS = 256, MOST_GRADIENT_TASKS = 16 };
 // What the input `geometry` holds.
 enum { TAPS_DOWN, TAPS_ACROSS, STEP_DOWN, STEP_ACROSS, TOP, BOTTOM, LEFT, RIGHT, GEOMETRY_SIZE };
 
+static int64_t blocks_along(int64_t outputs, int64_t step) {
+    return outputs / (2 * step) * step + smaller(outputs % (2 * step), step);
+}
+
+// Takes winograd.h where it saves more than its transforms cost. Only sizes decide, so a run can be repeated.
+static void consider_winograd(Convolution *layer) {
+    if (layer->taps_down != 3 || (layer->taps_across != 1 && layer->taps_across != 3)) return;
+    const bool is_wide = layer->taps_across == 3;
+    const int64_t points = is_wide ? 16 : 4, down = blocks_along(layer->out_height, layer->step_down);
+    const int64_t across = is_wide ? blocks_along(layer->out_width, layer->step_across) : layer->out_width;
+    const int64_t products = layer->out_height * layer->out_width * 3 * layer->taps_across;
+    const bool is_large = layer->batch * down * across >= GROUP_BLOCKS && layer->channels >= (is_wide ? 8 : 24);
+    if (!is_large || 5 * down * across * points > 4 * products) return;
+    layer->points = points, layer->blocks_down = down, layer->blocks_across = across;
+    layer->positions = GROUP_BLOCKS + 1;
+    layer->scratch_size = points * (layer->padded_channels + PANEL) * layer->positions;
+}
+
+// The bands or the groups of blocks in a batch.
+static int64_t pieces_of(const Convolution *layer) {
+    if (!layer->points) return layer->batch * layer->bands;
+    return parts_of(layer->batch * layer->blocks_down * layer->blocks_across, GROUP_BLOCKS);
+}
+
 // The first inputs are the images and the geometry. A gradient of inputs has the padding that the forward pass lacked.
 static Convolution convolution_of(Call *call, int64_t filters, bool is_backward) {
     Convolution layer = {.batch = size_of(call, 0, 0), .height = size_of(call, 0, 1), .width = size_of(call, 0, 2)};
@@ -33,6 +57,7 @@ static Convolution convolution_of(Call *call, int64_t filters, bool is_backward)
     layer.positions = ((layer.band_rows + below) * layer.padded_width + MOST_TILE_ROWS) | 1;  // Odd, for the cache.
     layer.padded_channels = round_up(layer.channels, PADDING), layer.panels = parts_of(filters, PANEL);
     layer.scratch_size = (layer.padded_channels + PANEL) * layer.positions;
+    consider_winograd(&layer);
     return layer;
 }
 
@@ -43,18 +68,25 @@ static int convolution_threads(const Convolution *layer) {
 
 // Where a row of Keras's kernel begins within a panel. The row after the last is the bias.
 static int64_t place_in_panel(const Convolution *layer, int64_t row) {
+    if (row == layer->taps_down * layer->taps_across * layer->channels) return panel_size(layer) - PANEL;
     return (row / layer->channels * layer->padded_channels + row % layer->channels) * PANEL;
 }
 
 // Allocates the outputs, and room for the kernel's panels, which start as zeros.
 static void begin_outputs(Call *call, Convolution *layer) {
     const int64_t size = layer->panels * panel_size(layer);
-    layer->tasks = layer->batch * layer->bands;
+    layer->tasks = pieces_of(layer);
     layer->outputs = NEXT_OUTPUT(call, layer->batch, layer->out_height, layer->out_width, layer->filters);
     layer->kernel = NEXT_OUTPUT(call, size + convolution_threads(layer) * layer->scratch_size);
     if (!is_fine(call)) return;
     layer->scratch = layer->kernel + size;
     memset(layer->kernel, 0, size * sizeof(float));
+}
+
+static void compute_outputs(const Convolution *layer) {
+    if (layer->points) run_tasks(kernels()->taps_to_points, layer, layer->panels, 1);
+    Task *run = layer->points ? kernels()->winograd_convolution : kernels()->convolution;
+    run_tasks(run, layer, layer->tasks, convolution_threads(layer));
 }
 
 static void convolve(void *context, bool has_relu) {
@@ -70,7 +102,7 @@ static void convolve(void *context, bool has_relu) {
             for (int64_t filter = 0; filter < n; filter += PANEL)
                 memcpy(layer.kernel + filter / PANEL * panel_size(&layer) + place_in_panel(&layer, row),
                        (row < rows ? kernel + row * n : bias) + filter, smaller(PANEL, n - filter) * sizeof(float));
-        run_tasks(kernels()->convolution, &layer, layer.tasks, convolution_threads(&layer));
+        compute_outputs(&layer);
     }
     end(&call);
 }
@@ -94,7 +126,7 @@ static void run_input_gradient(void *unused, void *context) {
                 to += tap * layer.padded_channels * PANEL;
                 for (int64_t channel = 0; channel < layer.channels; channel++) to[channel * PANEL] = *kernel++;
             }
-        run_tasks(kernels()->convolution, &layer, layer.tasks, convolution_threads(&layer));
+        compute_outputs(&layer);
     }
     end(&call);
 }
@@ -107,14 +139,14 @@ static void run_kernel_gradient(void *unused, void *context) {
     const int64_t size = layer.panels * panel_size(&layer), positions = layer.batch * layer.out_height * layer.out_width;
     layer.of_outputs = input(&call, OF_OUTPUTS, positions * n);
     // Each task has sums of its own, which only a few bands would not repay.
-    layer.tasks = smaller(layer.batch * layer.bands, smaller(MOST_GRADIENT_TASKS, 2 * parts_of(positions, 1024)));
+    layer.tasks = smaller(pieces_of(&layer), smaller(MOST_GRADIENT_TASKS, 2 * parts_of(positions, 1024)));
     const int threads = convolution_threads(&layer);
     float *of_kernel = NEXT_OUTPUT(&call, layer.taps_down, layer.taps_across, layer.channels, n);
     float *of_bias = NEXT_OUTPUT(&call, n);
     layer.kernel = NEXT_OUTPUT(&call, layer.tasks * size + threads * layer.scratch_size);
     if (is_fine(&call)) {
         layer.scratch = layer.kernel + layer.tasks * size;
-        run_tasks(kernels()->kernel_gradient, &layer, layer.tasks, threads);
+        run_tasks(layer.points ? kernels()->winograd_kernel_gradient : kernels()->kernel_gradient, &layer, layer.tasks, threads);
         for (int64_t task = 1; task < layer.tasks; task++)
             for (int64_t i = 0; i < size; i++) layer.kernel[i] += layer.kernel[task * size + i];
         for (int64_t row = 0; row <= rows; row++)

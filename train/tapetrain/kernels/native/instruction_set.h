@@ -3,6 +3,7 @@
 //   LANES        the floats in a vector
 //   TILE_ROWS    how many rows of a product fit in the registers
 //   LOW_PRODUCT  the 64-bit products of the low halves of 64-bit lanes
+//   LOAD_FIRST   and STORE_FIRST, for part of a vector, if there are more than 4 lanes
 //   KERNELS      the name of the result
 #include "attention.h"
 #include "convolution.h"
@@ -10,9 +11,11 @@
 #include "normalization.h"
 #include "recurrent.h"
 #include "rows.h"
+#include "winograd.h"
 
 const Kernels KERNELS = {
     recurrent_forward, recurrent_backward, dropout, normalization_sums, normalization_results,
-    convolution, kernel_gradient, attention_weights, attention_mix,
+    convolution, kernel_gradient, winograd_convolution, winograd_kernel_gradient, taps_to_points,
+    attention_weights, attention_mix,
     softmax, softmax_gradient, layer_normalization, layer_normalization_gradient,
 };

@@ -64,17 +64,20 @@ typedef struct {
     int64_t band_rows, bands;          // Of one example.
     int64_t padded_width, positions;   // Of a band's copy. It has PADDING channels together, for each position.
     int64_t padded_channels, panels;   // A panel is PANEL filters.
+    int64_t points;                    // Of a block in winograd.h, or 0 if the taps are applied as they are.
+    int64_t blocks_down, blocks_across;
     int64_t tasks, scratch_size;
     bool has_relu;
     const float *inputs, *of_outputs;
-    float *kernel;  // For each panel, tap and padded channel, and then for the bias. Its gradient has one for each task.
+    float *kernel;  // For each panel, tap or point, and padded channel, and then for the bias.
+                    // Its gradient has one for each task.
     float *outputs, *scratch;
 } Convolution;
 
-enum { PANEL = 2 * PADDING, MOST_TILE_ROWS = 24 };
+enum { PANEL = 2 * PADDING, MOST_TILE_ROWS = 24, GROUP_BLOCKS = 2 * MOST_TILE_ROWS };
 
 static inline int64_t panel_size(const Convolution *layer) {
-    return (layer->taps_down * layer->taps_across * layer->padded_channels + 1) * PANEL;
+    return ((layer->points ? layer->points : layer->taps_down * layer->taps_across) * layer->padded_channels + 1) * PANEL;
 }
 
 // A product for each example and head of an attention. Vectors are (batch, steps, heads, size), and weights
@@ -115,7 +118,8 @@ typedef void Task(const void *work, int64_t task, int thread);
 
 typedef struct {
     Task *recurrent_forward, *recurrent_backward, *dropout, *normalization_sums, *normalization_results;
-    Task *convolution, *kernel_gradient, *attention_weights, *attention_mix;
+    Task *convolution, *kernel_gradient, *winograd_convolution, *winograd_kernel_gradient, *taps_to_points;
+    Task *attention_weights, *attention_mix;
     Task *softmax, *softmax_gradient, *layer_normalization, *layer_normalization_gradient;
 } Kernels;
 

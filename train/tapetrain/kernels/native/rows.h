@@ -9,17 +9,12 @@
 // A vector of a row's values from `first` on, with `fill` past the row's end.
 INLINE Vector part_of(const float *row, int64_t first, int64_t count, float fill) {
     if (first + LANES <= count) return AT(row + first);
-    float values[LANES];
-    for (int i = 0; i < LANES; i++) values[i] = first + i < count ? row[first + i] : fill;
-    return AT(values);
+    Vector lanes;
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    return where((Bits)(lanes < (float)(count - first)), load(row + first, count - first), all(fill));
 }
 
-INLINE void set_part(float *row, int64_t first, int64_t count, Vector values) {
-    if (first + LANES <= count)
-        AT(row + first) = values;
-    else
-        copy(row + first, (float *)&values, count - first);
-}
+INLINE void set_part(float *row, int64_t first, int64_t count, Vector values) { store(row + first, count - first, values); }
 
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t FourBits __attribute__((vector_size(16)));

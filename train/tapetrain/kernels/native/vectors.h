@@ -17,6 +17,30 @@ INLINE Vector where(Bits condition, Vector yes, Vector no) {
     return (Vector)((condition & (Bits)yes) | (~condition & (Bits)no));
 }
 
+// The first `count` values, and zeros after them. Nothing beyond them is read.
+INLINE Vector load(const float *from, int64_t count) {
+    if (count >= LANES) return AT(from);
+    if (count <= 0) return all(0);
+#ifdef LOAD_FIRST
+    return (Vector)LOAD_FIRST(from, count);
+#else
+    return (Vector){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+#endif
+}
+
+INLINE void store(float *to, int64_t count, Vector values) {
+    if (count >= LANES)
+        AT(to) = values;
+    else if (count > 0)
+#ifdef STORE_FIRST
+        STORE_FIRST(to, count, values);
+#else
+        memcpy(to, &values, count * sizeof(float));
+#endif
+}
+
+INLINE Vector relu(Vector x) { return where((Bits)(x < 0), all(0), x); }
+
 // exp(x) - c as 2^n * exp(r) - c, with r small enough for a short series. NaN fails both comparisons, and so stays.
 INLINE Vector exp_minus(Vector x, float c) {
     x = where((Bits)(x > 88.0f), all(88.0f), x);
