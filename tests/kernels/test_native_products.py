@@ -84,7 +84,7 @@ def test_a_layer_for_each_step_equals_keras(kernels, layer, shape):
     assert_as_keras(kernels, layer, normal(shape, mean=1), spread=0.3)
 
 
-def attention(steps, size, masking, dropout=0.0, scores=False):
+def attention(steps, size, masking, dropout=0.0, scores=False, use_bias=True):
     x = Input((steps, 12))
     keys = x[:, : steps - 2] if masking == "other keys" else x
     real = np.random.default_rng(0).random((3, steps, steps)) < 0.6
@@ -92,7 +92,7 @@ def attention(steps, size, masking, dropout=0.0, scores=False):
     options = {"causal": {"use_causal_mask": True}, "any": {"attention_mask": real}}.get(masking, {})
     if masking == "padding":
         options = {"value_mask": x[..., 0] > 0, "query_mask": x[..., 1] > -1, "use_causal_mask": True}
-    layer = layers.MultiHeadAttention(3, size, value_dim=size + 1, dropout=dropout, seed=1)
+    layer = layers.MultiHeadAttention(3, size, value_dim=size + 1, dropout=dropout, use_bias=use_bias, seed=1)
     found = layer(x, keys, return_attention_scores=scores, **options)
     return Model(x, found[1] if scores else found)
 
@@ -103,10 +103,19 @@ def attention(steps, size, masking, dropout=0.0, scores=False):
     st.sampled_from([1, 4, 16, 20]),
     st.sampled_from([None, "causal", "any", "padding", "other keys"]),
     st.sampled_from([0.0, 0.3]),
-    st.booleans(),
 )
-def test_attention_equals_keras(kernels, steps, size, masking, dropout, scores):
-    assert_as_keras(kernels, attention(steps, size, masking, dropout, scores), normal((3, steps, 12)), spread=0.3)
+def test_attention_equals_keras(kernels, steps, size, masking, dropout):
+    assert_as_keras(kernels, attention(steps, size, masking, dropout), normal((3, steps, 12)), spread=0.3)
+
+
+def test_attention_still_gives_its_scores(kernels):
+    assert_as_keras(kernels, attention(5, 4, "any", scores=True), normal((3, 5, 12)), spread=0.3)
+
+
+@pytest.mark.parametrize(("masking", "dropout"), [(None, 0.0), ("any", 0.0), ("any", 0.3)])
+def test_a_gradient_penalty_goes_through_attention(kernels, masking, dropout):
+    model = attention(5, 4, masking, dropout, use_bias=False)
+    assert_as_keras(kernels, model, normal((3, 5, 12)), penalty=True, spread=0.3)
 
 
 def network():

@@ -1,56 +1,64 @@
-// The two products of an attention as operations. The gradients of each are made of both.
+// An attention and its gradient as operations.
+#include <math.h>
+
 #include "tensorflow.h"
 #include "threads.h"
 
-// The second input is a set of vectors, and the third the scale.
+enum { QUERIES, KEYS, VALUES, KEY_MASK, KEPT, IF_ALL_MASKED };
+
+// The mask and the dropout's factors are empty if there are none.
 static Attention attention_of(Call *call) {
-    Attention layer = {.columns = size_of(call, 1, 1), .heads = size_of(call, 1, 2), .size = size_of(call, 1, 3)};
-    layer.right = input(call, 1, size_of(call, 1, 0) * layer.columns * layer.heads * layer.size);
-    const float *scale = input(call, 2, 1);
-    layer.scale = is_fine(call) ? *scale : 0;
+    const int64_t batch = size_of(call, QUERIES, 0), heads = size_of(call, QUERIES, 2);
+    Attention layer = {.heads = heads, .query_steps = size_of(call, QUERIES, 1), .key_steps = size_of(call, KEYS, 1)};
+    layer.key_size = size_of(call, QUERIES, 3), layer.value_size = size_of(call, VALUES, 3);
+    layer.queries = input(call, QUERIES, batch * layer.query_steps * heads * layer.key_size);
+    layer.keys = input(call, KEYS, batch * layer.key_steps * heads * layer.key_size);
+    layer.values = input(call, VALUES, batch * layer.key_steps * heads * layer.value_size);
+    if (count_of(call, KEY_MASK)) layer.mask = input(call, KEY_MASK, batch * layer.query_steps * layer.key_steps);
+    if (count_of(call, KEPT)) layer.kept = input(call, KEPT, batch * heads * layer.query_steps * layer.key_steps);
+    const float *if_all_masked = input(call, IF_ALL_MASKED, 1);
+    if (is_fine(call)) layer.if_all_masked = *if_all_masked, layer.scale = 1 / sqrt(layer.key_size);
     return layer;
 }
 
-// `depth` and `width` are the sizes of the matrix that each task copies.
-static void run_heads(Call *call, Attention *layer, Task *run, int64_t depth, int64_t width) {
-    const int64_t tasks = size_of(call, 1, 0) * layer->heads;
-    const int threads = threads_for(tasks, 2 * tasks * layer->rows * depth * width);
-    layer->scratch_size = (depth + ATTENTION_ROWS) * round_up(width, PADDING);
+static void run_heads(Call *call, Attention *layer, Task *run) {
+    const int64_t tasks = size_of(call, QUERIES, 0) * layer->heads, keys = round_up(layer->key_steps, PADDING);
+    const int64_t sizes = round_up(layer->key_size, PADDING) + round_up(layer->value_size, PADDING);
+    const int threads = threads_for(tasks, 2 * tasks * layer->query_steps * keys * sizes);
+    layer->scratch_size = 2 * (keys + ATTENTION_ROWS) * sizes + ATTENTION_ROWS * keys;  // Enough for either pass.
     layer->scratch = NEXT_OUTPUT(call, threads, layer->scratch_size);
     if (is_fine(call)) run_tasks(run, layer, tasks, threads);
     end(call);
 }
 
-static void run_attention_weights(void *unused, void *context) {
+static void run_attention(void *unused, void *context) {
     Call call = begin(context);
     Attention layer = attention_of(&call);
-    const int64_t batch = size_of(&call, 1, 0);
-    layer.rows = size_of(&call, 0, 1);
-    layer.left = input(&call, 0, batch * layer.rows * layer.heads * layer.size);
-    layer.results = NEXT_OUTPUT(&call, batch, layer.heads, layer.rows, layer.columns);
-    run_heads(&call, &layer, kernels()->attention_weights, layer.size, layer.columns);
+    const int64_t batch = size_of(&call, QUERIES, 0);
+    layer.outputs = NEXT_OUTPUT(&call, batch, layer.query_steps, layer.heads, layer.value_size);
+    layer.weights = NEXT_OUTPUT(&call, batch, layer.heads, layer.query_steps, round_up(layer.key_steps, PADDING));
+    run_heads(&call, &layer, kernels()->attention);
 }
 
-static void mix(void *context, bool is_transposed) {
+static void run_attention_gradient(void *unused, void *context) {
+    enum { WEIGHTS = IF_ALL_MASKED + 1, OF_OUTPUTS };
     Call call = begin(context);
     Attention layer = attention_of(&call);
-    const int64_t batch = size_of(&call, 1, 0);
-    layer.is_transposed = is_transposed;
-    layer.rows = size_of(&call, 0, layer.is_transposed ? 3 : 2);
-    layer.left = input(&call, 0, batch * layer.heads * layer.rows * layer.columns);
-    layer.results = NEXT_OUTPUT(&call, batch, layer.rows, layer.heads, layer.size);
-    run_heads(&call, &layer, kernels()->attention_mix, layer.columns, layer.size);
+    const int64_t rows = size_of(&call, QUERIES, 0) * layer.heads * layer.query_steps;
+    layer.weights = input(&call, WEIGHTS, rows * round_up(layer.key_steps, PADDING));
+    layer.of_outputs = input(&call, OF_OUTPUTS, rows * layer.value_size);
+    layer.of_queries = next_output_like(&call, QUERIES);
+    layer.of_keys = next_output_like(&call, KEYS);
+    layer.of_values = next_output_like(&call, VALUES);
+    run_heads(&call, &layer, kernels()->attention_gradient);
 }
 
-static void run_attention_mix(void *unused, void *context) { mix(context, false); }
-
-static void run_transposed_mix(void *unused, void *context) { mix(context, true); }
+#define ATTENTION_INPUTS "queries: float", "keys: float", "values: float", "mask: bool", "kept: float", "if_all_masked: float"
 
 static void define_attention(void) {
-    define_operation("TapetrainAttentionWeights", LIST("queries: float", "keys: float", "scale: float"),
-                     LIST("weights: float", "scratch: float"), run_attention_weights);
-    const char **inputs = LIST("weights: float", "values: float", "scale: float");
-    const char **outputs = LIST("outputs: float", "scratch: float");
-    define_operation("TapetrainAttentionMix", inputs, outputs, run_attention_mix);
-    define_operation("TapetrainTransposedMix", inputs, outputs, run_transposed_mix);
+    define_operation("TapetrainAttention", LIST(ATTENTION_INPUTS),
+                     LIST("outputs: float", "weights: float", "scratch: float"), run_attention);
+    define_operation("TapetrainAttentionGradient", LIST(ATTENTION_INPUTS, "weights: float", "of_outputs: float"),
+                     LIST("of_queries: float", "of_keys: float", "of_values: float", "scratch: float"),
+                     run_attention_gradient);
 }

@@ -8,14 +8,13 @@
 #include "attention.h"
 #include "convolution.h"
 #include "dropout.h"
+#include "layer_normalization.h"
 #include "normalization.h"
 #include "recurrent.h"
-#include "rows.h"
 #include "winograd.h"
 
 const Kernels KERNELS = {
-    recurrent_forward, recurrent_backward, dropout, normalization_sums, normalization_results,
+    recurrent_forward, recurrent_backward, dropout, normalization_moments, normalization_sums, normalization_results,
     convolution, kernel_gradient, winograd_convolution, winograd_kernel_gradient, taps_to_points,
-    attention_weights, attention_mix,
-    softmax, softmax_gradient, layer_normalization, layer_normalization_gradient,
+    attention, attention_gradient, layer_normalization, layer_normalization_gradient,
 };

@@ -51,7 +51,7 @@ typedef struct {
     const float *inputs, *of_outputs;  // The second is NULL in the forward pass.
     const bool *mask;
     float *mean, *scale, *shift, *slope;  // For each channel.
-    float *sums;                          // Two for each task and channel.
+    float *sums, *counts;                 // Two sums for each task and channel, and each task's unmasked rows.
     float *results;
 } Normalization;
 
@@ -80,30 +80,28 @@ static inline int64_t panel_size(const Convolution *layer) {
     return ((layer->points ? layer->points : layer->taps_down * layer->taps_across) * layer->padded_channels + 1) * PANEL;
 }
 
-// A product for each example and head of an attention. Vectors are (batch, steps, heads, size), and weights
-// (batch, heads, queries, keys). Two sets of vectors give weights; weights and vectors give vectors.
+// An attention. Vectors are (batch, steps, heads, size), and a task is one example and head.
 typedef struct {
-    int64_t heads, size, rows, columns;  // The steps of the result or of `left`, and those of `right`.
-    bool is_transposed;                  // Whether the weights have the rows along their last axis.
-    float scale;
-    const float *left, *right;
-    float *results, *scratch;
+    int64_t heads, query_steps, key_steps, key_size, value_size;
+    const float *queries, *keys, *values, *of_outputs;
+    const bool *mask;   // (batch, queries, keys), or NULL if all keys count.
+    const float *kept;  // The dropout's factors: (batch, heads, queries, keys), or NULL.
+    float scale, if_all_masked;
+    float *weights;  // After the softmax, with padded rows. The backward pass reads them.
+    float *outputs, *of_queries, *of_keys, *of_values, *scratch;
     int64_t scratch_size;
 } Attention;
 
-// A softmax or a LayerNormalization along the last axis.
+// A LayerNormalization along the last axis.
 typedef struct {
     int64_t rows, columns;
-    int64_t heads, queries;  // A softmax's mask has no axis for the heads.
-    const bool *mask;        // NULL if all count.
-    float if_all_masked, epsilon;
+    float epsilon;
     const float *inputs, *of_outputs, *gamma, *beta;
     float *results, *sums;  // Two sums for each task and column.
-} Rows;
+} LayerNormalization;
 
-enum { ATTENTION_ROWS = 64, ROWS_TASK = 128 };
-
-enum { DROPOUT_TASK = 4096, NORMALIZATION_TASK = 128 };  // In values, and in rows.
+enum { DROPOUT_TASK = 4096 };                                                           // In values.
+enum { ATTENTION_ROWS = 64, NORMALIZATION_TASK = 256, LAYER_NORMALIZATION_TASK = 128 };  // In rows.
 
 // One more vector keeps the rows of a matrix out of each other's places in the cache.
 static inline int64_t stride_for(int64_t columns) { return columns + PADDING; }
@@ -117,10 +115,10 @@ static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 typedef void Task(const void *work, int64_t task, int thread);
 
 typedef struct {
-    Task *recurrent_forward, *recurrent_backward, *dropout, *normalization_sums, *normalization_results;
+    Task *recurrent_forward, *recurrent_backward, *dropout;
+    Task *normalization_moments, *normalization_sums, *normalization_results;
     Task *convolution, *kernel_gradient, *winograd_convolution, *winograd_kernel_gradient, *taps_to_points;
-    Task *attention_weights, *attention_mix;
-    Task *softmax, *softmax_gradient, *layer_normalization, *layer_normalization_gradient;
+    Task *attention, *attention_gradient, *layer_normalization, *layer_normalization_gradient;
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, baseline_kernels;

@@ -1,27 +1,46 @@
-// BatchNormalization's passes over the rows of one task. The compiler turns the loops over channels into vectors.
+// BatchNormalization's passes over the rows of one task, one vector of channels at a time.
 #include "vectors.h"
 
 #define EACH_ROW(layer, task) \
     for (int64_t row = task * NORMALIZATION_TASK; row < smaller(layer.rows, (task + 1) * NORMALIZATION_TASK); row++)
 
-// Sums the offsets from the mean and their squares, or the gradients and their products with the offsets.
+// The task's own mean, and the sum of the squared offsets from that, which loses nothing to a large mean.
+TARGET static void normalization_moments(const void *work, int64_t task, int thread) {
+    const Normalization layer = *(const Normalization *)work;
+    const int64_t n = layer.channels;
+    int count = 0;
+    EACH_ROW(layer, task) count += layer.mask[row];
+    layer.counts[task] = count;
+    for (int64_t c = 0; c < n; c += LANES) {
+        Vector mean = {0}, offsets = {0}, squares = {0};
+        EACH_ROW(layer, task) if (layer.mask[row]) mean += load(layer.inputs + row * n + c, n - c);
+        mean /= count ? (float)count : 1;
+        EACH_ROW(layer, task) if (layer.mask[row]) {
+            const Vector offset = load(layer.inputs + row * n + c, n - c) - mean;
+            offsets += offset, squares += offset * offset;
+        }
+        const Vector correction = offsets / (count ? (float)count : 1);  // For the rounding of the first sum.
+        store(layer.sums + 2 * task * n + c, n - c, mean + correction);
+        store(layer.sums + (2 * task + 1) * n + c, n - c, squares - offsets * correction);
+    }
+}
+
+// Sums the gradients, and their products with the offsets from the mean.
 TARGET static void normalization_sums(const void *work, int64_t task, int thread) {
     const Normalization layer = *(const Normalization *)work;
     const int64_t n = layer.channels;
-    float *restrict sums = layer.sums + task * 2 * n;
-    clear(sums, 2 * n);
-    EACH_ROW(layer, task) {
-        const float *x = layer.inputs + row * n;
-        if (layer.of_outputs)
-            for (int64_t c = 0; c < n; c++) {
-                sums[c] += layer.of_outputs[row * n + c];
-                sums[n + c] += layer.of_outputs[row * n + c] * (x[c] - layer.mean[c]);
-            }
-        else if (layer.mask[row])
-            for (int64_t c = 0; c < n; c++) {
-                sums[c] += x[c] - layer.mean[c];
-                sums[n + c] += (x[c] - layer.mean[c]) * (x[c] - layer.mean[c]);
-            }
+    int count = 0;
+    EACH_ROW(layer, task) count += layer.mask[row];
+    layer.counts[task] = count;
+    for (int64_t c = 0; c < n; c += LANES) {
+        const Vector mean = load(layer.mean + c, n - c);
+        Vector sums = {0}, products = {0};
+        EACH_ROW(layer, task) {
+            const Vector of_output = load(layer.of_outputs + row * n + c, n - c);
+            sums += of_output, products += of_output * (load(layer.inputs + row * n + c, n - c) - mean);
+        }
+        store(layer.sums + 2 * task * n + c, n - c, sums);
+        store(layer.sums + (2 * task + 1) * n + c, n - c, products);
     }
 }
 
@@ -29,17 +48,16 @@ TARGET static void normalization_sums(const void *work, int64_t task, int thread
 TARGET static void normalization_results(const void *work, int64_t task, int thread) {
     const Normalization layer = *(const Normalization *)work;
     const int64_t n = layer.channels;
-    EACH_ROW(layer, task) {
-        const float *x = layer.inputs + row * n;
-        float *restrict result = layer.results + row * n;
-        if (!layer.of_outputs)
-            for (int64_t c = 0; c < n; c++) result[c] = (x[c] - layer.mean[c]) * layer.scale[c] + layer.shift[c];
-        else if (!layer.mask[row])
-            for (int64_t c = 0; c < n; c++) result[c] = layer.of_outputs[row * n + c] * layer.scale[c];
-        else
-            for (int64_t c = 0; c < n; c++) {
-                float through_statistics = (x[c] - layer.mean[c]) * layer.slope[c] + layer.shift[c];
-                result[c] = (layer.of_outputs[row * n + c] - through_statistics) * layer.scale[c];
-            }
-    }
+    EACH_ROW(layer, task)
+        for (int64_t c = 0; c < n; c += LANES) {
+            const int64_t at = row * n + c, rest = n - c;
+            const Vector offset = load(layer.inputs + at, rest) - load(layer.mean + c, rest);
+            const Vector scale = load(layer.scale + c, rest), shift = load(layer.shift + c, rest);
+            if (layer.of_outputs) {
+                Vector gradient = load(layer.of_outputs + at, rest);
+                if (layer.mask[row]) gradient -= offset * load(layer.slope + c, rest) + shift;
+                store(layer.results + at, rest, gradient * scale);
+            } else
+                store(layer.results + at, rest, offset * scale + shift);
+        }
 }

@@ -1,6 +1,5 @@
 // BatchNormalization in training as operations: what is computed for each channel between the passes over the rows.
 #include <math.h>
-#include <string.h>
 
 #include "tensorflow.h"
 #include "threads.h"
@@ -16,30 +15,32 @@ static Normalization normalization_of(Call *call) {
     return layer;
 }
 
+static int64_t row_tasks(const Normalization *layer) { return parts_of(layer->rows, NORMALIZATION_TASK); }
+
 static void add_scratch(Call *call, Normalization *layer) {
-    const int64_t n = layer->channels;
-    layer->scale = NEXT_OUTPUT(call, 3 + 2 * parts_of(layer->rows, NORMALIZATION_TASK), n);
-    if (is_fine(call))
-        layer->shift = layer->scale + n, layer->slope = layer->scale + 2 * n, layer->sums = layer->scale + 3 * n;
+    const int64_t n = layer->channels, tasks = row_tasks(layer);
+    layer->scale = NEXT_OUTPUT(call, (3 + 2 * tasks) * n + tasks);
+    if (!is_fine(call)) return;
+    layer->shift = layer->scale + n, layer->slope = layer->scale + 2 * n;
+    layer->sums = layer->scale + 3 * n, layer->counts = layer->sums + 2 * tasks * n;
 }
 
 static void pass_over(const Normalization *layer, Task *run) {
-    const int64_t tasks = parts_of(layer->rows, NORMALIZATION_TASK);
+    const int64_t tasks = row_tasks(layer);
     run_tasks(run, layer, tasks, threads_for(tasks, 16 * layer->rows * layer->channels));
 }
 
 // One of a channel's two sums, over the tasks in their order.
 static double total(const Normalization *layer, int which, int64_t channel) {
     double sum = 0;
-    for (int64_t task = 0; task < parts_of(layer->rows, NORMALIZATION_TASK); task++)
-        sum += layer->sums[(2 * task + which) * layer->channels + channel];
+    for (int64_t task = 0; task < row_tasks(layer); task++) sum += layer->sums[(2 * task + which) * layer->channels + channel];
     return sum;
 }
 
 // If every row is masked, Keras's statistics are zero.
 static double counted_rows(const Normalization *layer) {
     int64_t count = 0;
-    for (int64_t row = 0; row < layer->rows; row++) count += layer->mask[row];
+    for (int64_t task = 0; task < row_tasks(layer); task++) count += (int64_t)layer->counts[task];
     return count ? count : 1;
 }
 
@@ -52,13 +53,16 @@ static void run_normalization(void *unused, void *context) {
     float *variance = NEXT_OUTPUT(&call, n);
     add_scratch(&call, &layer);
     if (is_fine(&call)) {
+        pass_over(&layer, kernels()->normalization_moments);
         const double count = counted_rows(&layer);
-        memset(layer.mean, 0, n * sizeof(float));
-        pass_over(&layer, kernels()->normalization_sums);
-        for (int64_t c = 0; c < n; c++) layer.mean[c] = total(&layer, 0, c) / count;
-        pass_over(&layer, kernels()->normalization_sums);  // Squares of offsets lose nothing to a large mean.
         for (int64_t c = 0; c < n; c++) {
-            variance[c] = total(&layer, 1, c) / count;
+            const float *means = layer.sums + c;
+            double mean = 0, between = 0;
+            for (int64_t task = 0; task < row_tasks(&layer); task++) mean += (double)layer.counts[task] * means[2 * task * n];
+            mean /= count;
+            for (int64_t task = 0; task < row_tasks(&layer); task++)
+                between += layer.counts[task] * pow(means[2 * task * n] - mean, 2);
+            layer.mean[c] = mean, variance[c] = (total(&layer, 1, c) + between) / count;
             layer.scale[c] = gamma[c] / sqrt(variance[c] + *epsilon);
             layer.shift[c] = beta[c];
         }
@@ -79,8 +83,8 @@ static void run_normalization_gradient(void *unused, void *context) {
     float *of_gamma = NEXT_OUTPUT(&call, n), *of_beta = NEXT_OUTPUT(&call, n);
     add_scratch(&call, &layer);
     if (is_fine(&call)) {
-        const double count = counted_rows(&layer);
         pass_over(&layer, kernels()->normalization_sums);
+        const double count = counted_rows(&layer);
         for (int64_t c = 0; c < n; c++) {
             const double deviation = sqrt(variance[c] + *epsilon);
             of_beta[c] = total(&layer, 0, c);

@@ -3,9 +3,9 @@
 #include "attention_operations.h"
 #include "convolution_operations.h"
 #include "dropout_operation.h"
+#include "layer_normalization_operations.h"
 #include "normalization_operations.h"
 #include "recurrent_operations.h"
-#include "rows_operations.h"
 
 __attribute__((constructor)) static void define_operations(void) {
     choose_instructions();
@@ -15,5 +15,5 @@ __attribute__((constructor)) static void define_operations(void) {
     define_normalization();
     define_convolution();
     define_attention();
-    define_rows();
+    define_layer_normalization();
 }

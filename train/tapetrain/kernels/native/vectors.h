@@ -28,6 +28,13 @@ INLINE Vector load(const float *from, int64_t count) {
 #endif
 }
 
+INLINE Vector load_or(const float *from, int64_t count, float fill) {
+    if (count >= LANES) return AT(from);
+    Vector lanes;
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    return where((Bits)(lanes < (float)count), load(from, count), all(fill));
+}
+
 INLINE void store(float *to, int64_t count, Vector values) {
     if (count >= LANES)
         AT(to) = values;
@@ -40,6 +47,26 @@ INLINE void store(float *to, int64_t count, Vector values) {
 }
 
 INLINE Vector relu(Vector x) { return where((Bits)(x < 0), all(0), x); }
+
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+typedef int32_t FourBits __attribute__((vector_size(16)));
+
+INLINE float sum_of(Vector values) {
+    Four sums = *(Four *)&values;
+    for (int i = 1; i < LANES / 4; i++) sums += ((Four *)&values)[i];
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
+
+INLINE float greatest_of(Vector values) {
+    Four most = *(Four *)&values;
+    for (int i = 1; i < LANES / 4; i++) {
+        const Four other = ((Four *)&values)[i];
+        const FourBits is_more = other > most;
+        most = (Four)((is_more & (FourBits)other) | (~is_more & (FourBits)most));
+    }
+    const float first = most[0] > most[2] ? most[0] : most[2], second = most[1] > most[3] ? most[1] : most[3];
+    return first > second ? first : second;
+}
 
 // exp(x) - c as 2^n * exp(r) - c, with r small enough for a short series. NaN fails both comparisons, and so stays.
 INLINE Vector exp_minus(Vector x, float c) {
