@@ -37,6 +37,7 @@ INLINE Matrix padded_copy(float **scratch, Matrix from, int64_t rows, int64_t co
 }
 
 INLINE Matrix transposed_copy(float **scratch, Matrix from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) prefetch(from_row(from, row).values, columns);
     const Matrix to = zeros(scratch, columns, rows);
     for (int64_t row = 0; row < rows; row++)
         for (int64_t c = 0; c < columns; c++) to.values[c * to.stride + row] = from.values[row * from.stride + c];

@@ -100,6 +100,9 @@ typedef struct {
     float *results, *sums;  // Two sums for each task and column.
 } LayerNormalization;
 
+// The room after a task's sums keeps the cores from fetching each other's.
+static inline int64_t sums_size(const LayerNormalization *layer) { return 2 * (layer->columns + 16 * PADDING); }
+
 enum { DROPOUT_TASK = 4096 };                                                           // In values.
 enum { ATTENTION_ROWS = 64, NORMALIZATION_TASK = 256, LAYER_NORMALIZATION_TASK = 128 };  // In rows.
 

@@ -35,8 +35,8 @@ TARGET static void layer_normalization(const void *work, int64_t task, int threa
 TARGET static void layer_normalization_gradient(const void *work, int64_t task, int thread) {
     const LayerNormalization layer = *(const LayerNormalization *)work;
     const int64_t n = layer.columns;
-    float *restrict of_gamma = layer.sums + task * 2 * n, *restrict of_beta = of_gamma + n;
-    clear(of_gamma, n), clear(of_beta, n);
+    float *of_gamma = layer.sums + task * sums_size(&layer), *of_beta = of_gamma + sums_size(&layer) / 2;
+    clear(of_gamma, sums_size(&layer));
     EACH_OF_THE_ROWS(layer, task) {
         const float *x = layer.inputs + row * n, *of_y = layer.of_outputs + row * n;
         const Standardising by = standardising(x, n, layer.epsilon);
@@ -46,11 +46,11 @@ TARGET static void layer_normalization_gradient(const void *work, int64_t task, 
             sums += scaled, products += scaled * (load(x + c, n - c) - by.mean);
         }
         const float shift = sum_of(sums) / n, slope = sum_of(products) * by.scale / n;
-        float *restrict result = layer.results + row * n;
-        for (int64_t c = 0; c < n; c++) {
-            const float standard = (x[c] - by.mean) * by.scale;
-            result[c] = (of_y[c] * layer.gamma[c] - shift - standard * slope) * by.scale;
-            of_gamma[c] += of_y[c] * standard, of_beta[c] += of_y[c];
+        for (int64_t c = 0; c < n; c += LANES) {
+            const Vector standard = (load(x + c, n - c) - by.mean) * by.scale, gradient = load(of_y + c, n - c);
+            const Vector scaled = gradient * load(layer.gamma + c, n - c);
+            store(layer.results + row * n + c, n - c, (scaled - shift - standard * slope) * by.scale);
+            AT(of_gamma + c) += gradient * standard, AT(of_beta + c) += gradient;
         }
     }
 }

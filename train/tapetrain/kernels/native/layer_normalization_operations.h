@@ -31,11 +31,11 @@ static void run_layer_normalization_gradient(void *unused, void *context) {
     const int64_t n = layer.columns, tasks = parts_of(layer.rows, LAYER_NORMALIZATION_TASK);
     layer.of_outputs = input(&call, 4, layer.rows * n);
     float *of_gamma = NEXT_OUTPUT(&call, n), *of_beta = NEXT_OUTPUT(&call, n);
-    layer.sums = NEXT_OUTPUT(&call, tasks, 2 * n);
+    layer.sums = NEXT_OUTPUT(&call, tasks, sums_size(&layer));
     run_rows(&call, &layer, kernels()->layer_normalization_gradient);
     for (int64_t c = 0; c < 2 * n && is_fine(&call); c++) {
         double sum = 0;
-        for (int64_t task = 0; task < tasks; task++) sum += layer.sums[task * 2 * n + c];
+        for (int64_t task = 0; task < tasks; task++) sum += layer.sums[(2 * task + c / n) * sums_size(&layer) / 2 + c % n];
         (c < n ? of_gamma : of_beta)[c % n] = sum;
     }
     end(&call);

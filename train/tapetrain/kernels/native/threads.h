@@ -3,7 +3,9 @@
 #pragma once
 #include <fenv.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "kernels.h"
 
@@ -46,6 +48,22 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t work_arrived = PTHREAD_COND_INITIALIZER, helper_left = PTHREAD_COND_INITIALIZER;
 static Queue *open_queues;  // Several operations may run at once.
 static int helpers;
+static atomic_llong changes;  // How often either has been signalled.
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+// Waking takes a good part of a short operation, so a thread first stays awake for a moment, and gives way to any other.
+static void wait_for(pthread_cond_t *change) {
+    const int64_t seen = changes;
+    pthread_mutex_unlock(&lock);
+    for (const double until = seconds() + 0.0005; changes == seen && seconds() < until;) sched_yield();
+    pthread_mutex_lock(&lock);
+    if (changes == seen) pthread_cond_wait(change, &lock);
+}
 
 static void take_tasks(Queue *queue, int thread) {
     pthread_mutex_unlock(&lock);
@@ -59,13 +77,15 @@ static void *help(void *unused) {
         Queue *queue = open_queues;
         while (queue && queue->joined == queue->threads) queue = queue->next;
         if (!queue) {
-            pthread_cond_wait(&work_arrived, &lock);
+            wait_for(&work_arrived);
             continue;
         }
         fesetenv(&queue->rounding);
         queue->helping++;
         take_tasks(queue, queue->joined++);
-        if (--queue->helping == 0) pthread_cond_broadcast(&helper_left);
+        if (--queue->helping > 0) continue;
+        changes++;
+        pthread_cond_broadcast(&helper_left);
     }
     return NULL;
 }
@@ -80,11 +100,12 @@ static void run_tasks(Task *run, const void *work, int64_t tasks, int threads) {
     for (pthread_t helper; helpers < wanted && pthread_create(&helper, NULL, help, NULL) == 0;) helpers++;
     queue.next = open_queues;
     open_queues = &queue;
+    changes += threads > 1;
     for (int woken = 1; woken < threads; woken++) pthread_cond_signal(&work_arrived);
     take_tasks(&queue, 0);
     Queue **link = &open_queues;
     while (*link != &queue) link = &(*link)->next;
     *link = queue.next;
-    while (queue.helping) pthread_cond_wait(&helper_left, &lock);
+    while (queue.helping) wait_for(&helper_left);
     pthread_mutex_unlock(&lock);
 }
