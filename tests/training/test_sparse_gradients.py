@@ -8,6 +8,7 @@ from keras import layers
 
 import reference
 from support import assert_all_close, assert_identical, started, trained, weights_of
+from tapetrain.base.errors import InputError
 from tapetrain.program.network import operations
 from tapetrain.training.steps import sparse
 
@@ -51,6 +52,8 @@ def dense_reference(build, data, batches):
         *((name, {"micro_batch_size": 3}) for name in OPTIMIZERS),
         ("adagrad, clipnorm", {}),
         ("sgd, global_clipnorm", {"micro_batch_size": 4, "xla": True}),
+        ("sgd, global_clipnorm", {"micro_batch_size": 3, "xla": True}),
+        ("adagrad, clipnorm", {"xla": True}),
     ],
 )
 def test_any_optimizer_gives_the_dense_update(optimizer, job):
@@ -59,6 +62,30 @@ def test_any_optimizer_gives_the_dense_update(optimizer, job):
 
     run = trained(build, texts(), batch_size=8, epochs=2, shuffle=False, **job)
     assert_all_close(weights_of(run), dense_reference(build, texts(), reference.batches(21, 8, epochs=2)))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd, global_clipnorm", "adam"])
+def test_a_long_epoch_is_compiled_but_for_its_short_batch_and_stays_sparse(optimizer):
+    def build():
+        return bag_of_words(OPTIMIZERS[optimizer]())
+
+    run = trained(build, texts(207), batch_size=8, micro_batch_size=2, epochs=2, shuffle=False, validation_split=0)
+    assert run.runner.training.xla
+    assert "ResourceScatterNdUpdate" in operations(run.runner.training.loop.graph.as_graph_def())
+    assert_all_close(weights_of(run), dense_reference(build, texts(207), reference.batches(207, 8, epochs=2)))
+
+
+@pytest.mark.parametrize("xla", ["auto", "true"])
+def test_a_compiled_step_refuses_a_token_that_the_model_computed(xla):
+    def build():
+        tokens = keras.Input((6,), dtype="int32")
+        pooled = layers.GlobalAveragePooling1D()(layers.Embedding(WORDS, 4, name="words")(tokens + 1))
+        return keras.Model(tokens, layers.Dense(1, "sigmoid")(pooled))
+
+    data = texts(200)
+    data["X"][150, 2] = WORDS - 1
+    with pytest.raises(InputError, match="words expects tokens from 0 to 29"):
+        trained(build, data, batch_size=2, shuffle=False, validation_split=0, xla=xla)
 
 
 def test_a_table_with_a_penalty_has_a_dense_gradient():

@@ -26,6 +26,7 @@ from tensorflow.python.autograph.core.converter import ConversionOptions
 from tensorflow.python.autograph.impl.api import converted_call
 from tensorflow.python.eager.context import context
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+from tensorflow.python.ops import random_ops_util
 
 # Nothing would raise if Keras stopped using these names. Each is listed with a function that must still use it.
 USED_BY: dict[str, Callable[..., Any]] = {
@@ -356,6 +357,17 @@ def inside_call(output: tf.Tensor) -> tf.Tensor:
 def call_in_order(function: Any, tensors: dict[str, tf.Tensor]) -> Any:
     """Call a loaded signature without binding and checking its arguments, which takes longer than a small model."""
     return function._call_flat([tensors[name] for name in function._arg_keywords], function.captured_inputs)
+
+
+def compiling_threefry() -> AbstractContextManager[None]:
+    """Draw seeded random numbers by Threefry in code for XLA. On a CPU, its Philox is often ten times slower."""
+    stock = random_ops_util.get_key_counter_alg
+
+    def choose(seed: Any, alg: Any) -> Any:
+        is_open = alg is None or (isinstance(alg, str) and alg == "auto_select")
+        return stock(seed, "threefry" if is_open and is_being_compiled() else alg)
+
+    return patched(random_ops_util, "get_key_counter_alg", choose)
 
 
 def is_being_compiled() -> bool:

@@ -26,7 +26,7 @@ def fused(layers: Iterable[keras.Layer]) -> Iterator[None]:
     layers = list(layers)
     with ExitStack() as stack:
         stack.enter_context(fused_recurrent(layers))
-        if layers and keras_compat.sees_gpu():  # Under XLA there are none, and it would drop the check.
+        if keras_compat.sees_gpu():
             stack.enter_context(tokens.checked())
         on_a_cpu = [] if keras_compat.sees_gpu() or not library.load() else layers
         for layer, kind in product(on_a_cpu, (dropout, normalization, layer_normalization, convolution, dense)):

@@ -14,21 +14,19 @@ from tapetrain.data.examples import Examples
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.hosts.cluster import Cluster
+from tapetrain.kernels.compiled_layers import CompiledLayers
 from tapetrain.kernels.fused_layers import fused
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.program.network import stateful_layers
 from tapetrain.settings import Settings
+from tapetrain.training import compiling
+from tapetrain.training.graph_loop import CallOptions
 from tapetrain.training.splitting import checked_split
-from tapetrain.training.step_runner import CallOptions, NotCompilable, OutOfMemory, StepRunner
+from tapetrain.training.step_runner import NotCompilable, OutOfMemory, StepRunner
 from tapetrain.training.steps.learner import Learner
 from tapetrain.training.steps.step import Step
 from tapetrain.training.steps.tracing import short_batch_refusal
-
-_MICRO_BATCHES_THAT_REPAY_COMPILING = 100
-_UPDATED_VALUES_THAT_REPAY_COMPILING = 2 * 10**8  # Parameters times micro-batches.
-_CONVOLUTIONS = ("Conv", "SeparableConv", "DepthwiseConv")
-
 
 # What to call before and after each step of an evaluation.
 Listener = tuple[Callable[[int], None], Callable[[int, MetricSums], None]]
@@ -52,6 +50,8 @@ class Runner:
         self._xla_setting, self._may_halve = settings.xla, settings.micro_batch_size == "auto"
         self._evaluations: dict[str, tuple[StepRunner, Iterator[int]]] = {}
         self._settings, self._of_full_batches = settings, set[str]()
+        with self._devices.scope():
+            self._compilable = CompiledLayers(learner.layers)
         self.split_note = self._checked_split()
         self.training = self._traced_for_training()
         learner.check_traced()
@@ -84,6 +84,7 @@ class Runner:
                 self._learner.keep()  # A hook, or a restore, may have changed the variables.
                 clock = time.monotonic()
                 for applied in self.training.run(state.epoch, state.step_in_epoch, state.sums):
+                    self._compilable.check_tokens()
                     state.count_steps(applied)
                     state.epoch_seconds += (now := time.monotonic()) - clock
                     state.epoch_waited += self.training.take_time_waited()
@@ -133,6 +134,7 @@ class Runner:
             if evaluation.pass_by_pass or not bar.done:
                 self._learner.keep()
             bar.advance(len(next(steps)))
+            self._compilable.check_tokens()
             for _, after in listeners if bar.done > shown[1] else ():
                 after(bar.done - 1, sums)
             shown[1] = max(shown[1], bar.done)
@@ -167,10 +169,12 @@ class Runner:
     def _traced_for_training(self) -> StepRunner:
         with self._learner.scope():
             step = self._learner.for_training(self.loader)
-        xla = self._wants_xla(step)
-        accumulates = self.loader.splits_batches or self._devices.replicas > 1 or self._every_step
-        with self._learner.tracing_training(accumulates, xla):
-            return self._traced(step, self.loader, xla, self._every_step)
+        loader, xla = self.loader, self._xla_setting == "true"
+        xla |= self._xla_setting == "auto" and compiling.repays(self._learner, loader, step)
+        accumulates = loader.splits_batches or self._devices.replicas > 1 or self._every_step
+        slots = loader.batching.accumulation_steps if compiling.has_one_shape(loader, step) else None
+        with self._learner.tracing_training(accumulates, xla, slots):
+            return self._traced(step, loader, xla, self._every_step)
 
     def _traced_for_evaluation(self, loader: Loader) -> StepRunner:
         with self._learner.scope():
@@ -178,33 +182,23 @@ class Runner:
         return self._traced(step, loader, self._xla_setting == "true", self._every_test_step)
 
     def _traced(self, step: Step, loader: Loader, xla: bool, every_step: bool) -> StepRunner:
-        options = CallOptions(xla, every_step, static_sizes=self._learner.program.follows_fit or self._is_stateful)
-        fusable = [] if xla else self._learner.layers
-        with blaming("The model or its loss cannot run on a batch"), fused(fusable), self._learner.tracing_model():
+        options = CallOptions(
+            xla=xla,
+            xla_for_other_sizes=self._xla_setting == "true",
+            compiled_size=loader.batching.largest_micro_batch if xla and compiling.has_one_shape(loader, step) else None,
+            one_step_per_call=every_step,
+            static_sizes=self._learner.program.follows_fit or self._is_stateful,
+        )
+        with (
+            blaming("The model or its loss cannot run on a batch"),
+            self._compilable.traced() if xla else fused(self._learner.layers),
+            self._learner.tracing_model(),
+        ):
             return StepRunner(step, loader, self._scorer, self._devices, self._cluster, options)
 
     @property
     def _is_stateful(self) -> bool:
         return bool(stateful_layers(self._model))
-
-    def _wants_xla(self, step: Step) -> bool:
-        """Decide by rule and never by timing, so that a run is repeatable."""
-        if self._xla_setting != "auto":
-            return self._xla_setting == "true"
-        layers, batching = self._learner.layers, self.batching
-        # Recurrent layers have faster kernels than XLA's, and XLA would clamp a token past an Embedding's end.
-        own_kernels = any(isinstance(layer, keras.layers.RNN | keras.layers.Embedding) for layer in layers)
-        if not self._devices.on_gpu:
-            own_kernels |= any(type(layer).__name__.startswith(_CONVOLUTIONS) for layer in layers)
-        one_shape = not self.loader.examples.ragged and batching.even and batching.replicas == 1 and step.passes == 1
-        micro_batches = batching.steps_per_epoch * batching.accumulation_steps
-        parameters = sum(math.prod(variable.shape) for variable in self._model.trainable_variables)
-        repays = (
-            micro_batches >= _MICRO_BATCHES_THAT_REPAY_COMPILING
-            or micro_batches * parameters >= _UPDATED_VALUES_THAT_REPAY_COMPILING
-        )
-        reads_text = any(described.dtype == "string" for described in self.loader.format.inputs.values())
-        return one_shape and repays and not (own_kernels or reads_text) and self._learner.may_use_xla
 
     def _adapted(self, failed: StepRunner, loader: Loader, trouble: OutOfMemory | NotCompilable) -> Loader:
         failed.stream.close()

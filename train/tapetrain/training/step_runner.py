@@ -17,7 +17,7 @@ from tapetrain.hosts.cluster import Cluster
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.training.devices import Devices
-from tapetrain.training.graph_loop import CallResults, GraphLoop
+from tapetrain.training.graph_loop import CallOptions, CallResults, GraphLoop
 from tapetrain.training.measuring import Measurer
 from tapetrain.training.steps.step import Step
 
@@ -30,12 +30,6 @@ class NotCompilable(Exception):
     """XLA cannot compile the model."""
 
 
-class CallOptions(NamedTuple):
-    xla: bool
-    one_step_per_call: bool  # For a hook that sees every step.
-    static_sizes: bool
-
-
 class StepRunner:
     def __init__(
         self, step: Step, loader: Loader, scorer: Scorer, devices: Devices, cluster: Cluster, options: CallOptions
@@ -46,7 +40,7 @@ class StepRunner:
         self.pass_by_pass = cluster.hosts.count > 1 or options.one_step_per_call
         packer = Packer(loader, step.passes, devices.local_replicas, self.pass_by_pass, fixed_shapes=options.xla)
         self.stream = Stream(packer, devices.to_prefetch_to)
-        self.loop = GraphLoop(step, packer, self.stream.spec, self._measurer, devices, options.static_sizes)
+        self.loop = GraphLoop(step, packer, self.stream.spec, self._measurer, devices, options)
         self._end_pass = [tf.function(partial(self.loop.end_pass, i), autograph=False) for i in range(step.passes)]
         for end_pass in self._end_pass if self.pass_by_pass else ():
             end_pass.get_concrete_function()

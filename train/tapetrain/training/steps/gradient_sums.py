@@ -46,6 +46,38 @@ class RunningSum:
         return tf.IndexedSlices(values, rows, tf.constant(self._shape, tf.int64))
 
 
+class SlottedSum(RunningSum):
+    """For XLA, where no variable can grow: each micro-batch's rows get a slot. The first trace gives its size."""
+
+    def __init__(self, variable: keras.Variable, slots: int) -> None:
+        super().__init__(variable)
+        self._slots, self._slot_size = slots, 0
+        self._used = tf.Variable(0, trainable=False)
+
+    def add(self, gradient: Gradient) -> None:
+        if isinstance(gradient, tf.IndexedSlices):
+            self._slot_size = self._slot_size or gradient.indices.shape[0]
+        if not (isinstance(gradient, tf.IndexedSlices) and self._slot_size):
+            return super().add(tf.convert_to_tensor(gradient))
+        self._has_rows = True
+        for variable, part in ((self._values, gradient.values), (self._rows, tf.cast(gradient.indices, tf.int64))):
+            unused = [[0, self._slot_size - tf.shape(part)[0]], *[[0, 0]] * (part.shape.rank - 1)]
+            variable.scatter_nd_update([[self._used]], tf.pad(part, unused)[None])
+        self._used.assign_add(1)
+
+    def clear(self) -> None:
+        if self._has_dense:
+            self._dense.assign(tf.zeros(self._shape))
+        if self._has_rows:
+            self._values.assign(tf.zeros((self._slots, self._slot_size, *self._shape[1:])))
+            self._rows.assign(tf.zeros((self._slots, self._slot_size), tf.int64))
+            self._used.assign(0)
+
+    def _sparse(self) -> tf.IndexedSlices:
+        values, rows = tf.reshape(self._values, (-1, *self._shape[1:])), tf.reshape(self._rows, [-1])
+        return tf.IndexedSlices(values, rows, tf.constant(self._shape, tf.int64))
+
+
 class OnlyGradient:
     """Stands in for the sum where a batch is one micro-batch. It needs no variable: the update is in its graph."""
 

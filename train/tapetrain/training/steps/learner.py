@@ -67,8 +67,11 @@ class Learner(ABC):
     def training_behaviour(self) -> list[float]:
         """Numbers that change if the training code does, such as the gradients' norms for a few examples."""
 
-    def tracing_training(self, accumulates: bool, xla: bool) -> AbstractContextManager[None]:
-        """The context to trace a training step in. Without `accumulates`, gradient and update share a graph."""
+    def tracing_training(self, accumulates: bool, xla: bool, slots: int | None) -> AbstractContextManager[None]:
+        """The context to trace a training step in. Without `accumulates`, gradient and update share a graph.
+
+        `slots` is the number of micro-batches in a full batch, if they are all alike.
+        """
         return nullcontext()
 
     def tracing_model(self) -> AbstractContextManager[None]:

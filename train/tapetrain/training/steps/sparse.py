@@ -39,9 +39,18 @@ def joined(first: tf.IndexedSlices, second: tf.IndexedSlices) -> tf.IndexedSlice
 
 def added_up(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     """Sum repeated rows, so that each occurs once. Norms and squares are wrong until that is done."""
-    rows, places = tf.unique(gradient.indices)
+    rows, places = (_unique_of_fixed_size if keras_compat.is_being_compiled() else tf.unique)(gradient.indices)
     values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
+
+
+def _unique_of_fixed_size(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """As tf.unique, but filled up with zeros. Nothing is added to those places, so they change no row."""
+    order = tf.argsort(indices, stable=True)
+    in_order = tf.gather(indices, order)
+    places = tf.cumsum(tf.concat([[0], tf.cast(in_order[1:] != in_order[:-1], tf.int32)], 0))
+    rows = tf.tensor_scatter_nd_update(tf.zeros_like(indices), places[:, None], in_order)
+    return rows, tf.tensor_scatter_nd_update(tf.zeros_like(places), order[:, None], places)
 
 
 def summed_over_replicas(gradient: tf.IndexedSlices) -> tf.IndexedSlices:

@@ -123,8 +123,8 @@ class TapeLearner(Learner):
         gradients = tape.gradient(loss, self.update.variables, unconnected_gradients="zero")
         return [float(loss), *(float(sparse.norm(tf.convert_to_tensor(gradient))) for gradient in gradients)]
 
-    def tracing_training(self, accumulates: bool, xla: bool) -> AbstractContextManager[None]:
-        return self.update.tracing(accumulates, xla)
+    def tracing_training(self, accumulates: bool, xla: bool, slots: int | None) -> AbstractContextManager[None]:
+        return self.update.tracing(accumulates, xla, slots)
 
     def tracing_model(self) -> AbstractContextManager[None]:
         return self.update.reading_rows()

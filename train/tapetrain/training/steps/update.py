@@ -12,7 +12,7 @@ from tapetrain.program.network import recurrent_states
 from tapetrain.training.devices import Devices, sum_over_replicas
 from tapetrain.training.steps import sparse
 from tapetrain.training.steps.forward_state import ForwardState
-from tapetrain.training.steps.gradient_sums import OnlyGradient, RunningSum
+from tapetrain.training.steps.gradient_sums import OnlyGradient, RunningSum, SlottedSum
 from tapetrain.training.steps.sparse import Gradient
 
 _STEPS_BEFORE_DOUBLING = 2000.0
@@ -41,10 +41,14 @@ class Update:
         self.reached: list[int] = []  # The variables that the loss depends on; known once a step is traced.
 
     @contextmanager
-    def tracing(self, accumulates: bool, xla: bool) -> Iterator[None]:
-        """The context to trace a training step in. Without `accumulates`, one `add` and `apply` share a graph."""
+    def tracing(self, accumulates: bool, xla: bool, slots: int | None) -> Iterator[None]:
+        """The context to trace a training step in: see `Learner.tracing_training`."""
         self.sums = self._running_sums if accumulates else [OnlyGradient() for _ in self.variables]
-        self._may_stay_sparse = not xla  # XLA needs to know the number of rows beforehand.
+        self._may_stay_sparse = not (xla and accumulates) or bool(slots)  # XLA needs to know the number of rows.
+        if xla and accumulates and slots:
+            with self.devices.scope():
+                pairs = zip(self.variables, self._running_sums, strict=True)
+                self.sums = [SlottedSum(it, slots) if sparse.is_large(it) else total for it, total in pairs]
         yield
         for total in self.sums:
             total.clear()
