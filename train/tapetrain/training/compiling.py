@@ -9,7 +9,10 @@ from tapetrain.training.steps.step import Step
 
 _MICRO_BATCHES_THAT_REPAY_COMPILING = 100
 _UPDATED_VALUES_THAT_REPAY_COMPILING = 2 * 10**8  # Parameters times micro-batches.
-_FASTER_WITHOUT_ON_A_CPU = ("Conv", "SeparableConv", "DepthwiseConv", "MultiHeadAttention")
+_FASTER_WITHOUT_ON_A_CPU = (
+    *("Conv", "SeparableConv", "DepthwiseConv", "MultiHeadAttention"),
+    *("MaxPooling", "UpSampling", "Resizing"),
+)
 
 
 def repays(learner: Learner, loader: Loader, step: Step) -> bool:
