@@ -1,6 +1,9 @@
 """`tapetrain serve` over real loopback connections, against the model as TensorFlow alone loads it."""
 
 import csv
+import asyncio
+from tapetrain.serving.server import waiting
+from tapetrain.serving.server.messages import Invocation, Reply
 import http.client
 import io
 import json
@@ -360,6 +363,27 @@ def test_a_failure_of_the_model_costs_one_request_and_a_slow_one_no_ping(old, mo
         released.set()
         assert slow.result() == (500, {"error": "The request could not be answered (RuntimeError: broken)."})
     assert call(old, {"inputs": X.tolist()})[0] == 200
+
+
+def test_only_a_lone_client_in_quick_succession_is_answered_without_the_models_thread(monkeypatch):
+    monkeypatch.setattr(waiting, "_QUICK_SECONDS", 60)
+
+    def respond(invocations):
+        return [Reply(threading.current_thread().name.encode()) for _ in invocations]
+
+    async def on_the_models_thread(line, *bodies):
+        replies = await asyncio.gather(*(line.reply_to(Invocation(body, "", "", False)) for body in bodies))
+        return replies[0].body.startswith(b"model")
+
+    async def ask():
+        line, found = waiting.WaitingLine(respond), []
+        for last in ([b"1"], [b"a longer one"], [b"1", b"2"]):
+            for _ in range(120):
+                await on_the_models_thread(line, b"1")
+            found.append(await on_the_models_thread(line, *last))
+        return [*found, await on_the_models_thread(line, b"1")]
+
+    assert asyncio.run(ask()) == [False, True, True, True]
 
 
 def test_clients_at_once_each_get_their_own_answer(old):

@@ -354,9 +354,11 @@ def inside_call(output: tf.Tensor) -> tf.Tensor:
     return function_def_to_graph(function.cached_definition).outputs[output.value_index]
 
 
-def call_in_order(function: Any, tensors: dict[str, tf.Tensor]) -> Any:
-    """Call a loaded signature without binding and checking its arguments, which takes longer than a small model."""
-    return function._call_flat([tensors[name] for name in function._arg_keywords], function.captured_inputs)
+def call_in_order(function: Any, tensors: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Call a loaded signature past the binding of arguments and the tapes, which take longer than a small model."""
+    inputs, names = [tensors[name] for name in function._arg_keywords], sorted(function.structured_outputs)
+    outputs = context().call_function(function.name, inputs + function.captured_inputs, len(names))
+    return dict(zip(names, outputs, strict=True))
 
 
 def compiling_threefry() -> AbstractContextManager[None]:

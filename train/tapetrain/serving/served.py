@@ -31,7 +31,8 @@ class Served:
         signatures = self._loaded.signatures
         best_first = [MASKS_SIGNATURE] * with_masks + [TYPES_SIGNATURE, DEFAULT_SIGNATURE]
         self._serve = next(signatures[name] for name in best_first if name in signatures)
-        first_input = next(iter(self._serve.structured_input_signature[1].values()))
+        self._specs = self._serve.structured_input_signature[1]
+        first_input = next(iter(self._specs.values()))
         self.rows: int | None = first_input.shape[0]  # Fixed for a stateful model.
         self._shapes = {}
         for name, output in sorted(self._serve.structured_outputs.items()):
@@ -72,9 +73,10 @@ class Served:
             filled = self({name: values[np.arange(self.rows) % count] for name, values in request.items()})
             return {name: values[:count] for name, values in filled.items()}
         try:
-            answer = keras_compat.call_in_order(self._serve, self._as_tensors(request))
+            tensors = {name: tf.constant(values, self._specs[name].dtype) for name, values in request.items()}
+            answer = keras_compat.call_in_order(self._serve, tensors)
         except tf.errors.InvalidArgumentError as error:
-            cause = error.message.strip().splitlines()[-2:][0]  # After a Python stack, and before the node's name.
+            cause = re.sub(r"\{\{.*?\}\}", "", error.message).strip().splitlines()[0]  # Braces name graph nodes.
             if parts := re.search(r"assertion failed: \[(.*)\]", error.message):
                 cause = parts[1].replace("] [", " ")
             raise InputError(
@@ -92,7 +94,3 @@ class Served:
                     "Export a model whose outputs have one row per example."
                 )
         return outputs
-
-    def _as_tensors(self, request: dict[str, np.ndarray]) -> dict[str, tf.Tensor]:
-        types = self._serve.structured_input_signature[1]
-        return {name: tf.constant(values, types[name].dtype) for name, values in request.items()}

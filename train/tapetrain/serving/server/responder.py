@@ -81,6 +81,9 @@ class Responder:
 
     def _groups(self, questions: dict[int, Question]) -> Iterator[list[int]]:
         """Group the requests that can share a call."""
+        if len(questions) == 1:
+            yield list(questions)
+            return
         by_shape: dict[tuple, list[int]] = {}
         for number, question in questions.items():
             by_shape.setdefault(tuple(values.shape[1:] for values in question.arrays.values()), []).append(number)
@@ -93,8 +96,8 @@ class Responder:
         most = self._most_in_a_call(arrays)
         starts = range(0, row_count(arrays), most)
         parts = ({name: rows[start : start + most] for name, rows in arrays.items()} for start in starts)
-        with nullcontext() if self._one_client else self._model.forgetting():
-            return joined([self._model(part) for part in parts])
+        with nullcontext() if self._one_client or not self._model.state else self._model.forgetting():
+            return self._model(arrays) if len(starts) == 1 else joined([self._model(part) for part in parts])
 
     def _most_in_a_call(self, arrays: Arrays) -> int:
         input_bytes = 4 * sum(values[0].size for values in arrays.values())
