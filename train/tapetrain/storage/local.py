@@ -5,6 +5,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import accumulate, pairwise, repeat
 from pathlib import Path
@@ -16,7 +17,8 @@ from tapetrain.base.errors import InputError, JobError
 
 _READ_AHEAD_BYTES = 2**25
 _HINT_BYTES = 2**17  # Linux cuts a longer hint down to the device's read-ahead.
-_SMALL_READ = 1024
+_SMALL_READ, _LONG_READ = 2**10, 2**18
+_THREADS = 4
 
 
 class LocalFile:
@@ -35,15 +37,20 @@ class LocalFile:
     def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
         target = out.reshape(-1).view(np.uint8).data
         with self._descriptor() as descriptor:
-            if not _cached(descriptor, offsets[:: len(offsets) // 8 + 1]):
-                _prefetch(descriptor, offsets, lengths)  # So that the disk's reads overlap.
+            is_cold = not _cached(descriptor, offsets[:: len(offsets) // 8 + 1])
+            are_long = out.nbytes >= len(offsets) * _LONG_READ
+            # Either hints or threads make the disk's reads overlap. For a long read, the hints would cost more.
+            if is_cold and not are_long:
+                _prefetch(descriptor, offsets, lengths)
             if out.nbytes < len(offsets) * _SMALL_READ:  # A copy of so little is cheaper than a view to read into.
                 content = b"".join(map(os.pread, repeat(descriptor), lengths, offsets))
                 count = len(content)
                 target[:count] = content
             else:
                 buffers = [(target[low:high],) for low, high in pairwise(accumulate(lengths, initial=0))]
-                count = sum(map(os.preadv, repeat(descriptor), buffers, offsets))
+                with ThreadPoolExecutor(_THREADS) as pool:
+                    each = pool.map if is_cold and are_long else map
+                    count = sum(each(os.preadv, repeat(descriptor), buffers, offsets))
         if count != out.nbytes:
             raise JobError(f"A read gave {count:,} of {out.nbytes:,} bytes. The storage is failing.")
 
