@@ -15,7 +15,7 @@ from tapetrain.formats.members import MemberInFile
 from tapetrain.storage.spans import MOST_THREADS, read_in_spans
 
 MOST_STATES = 4096  # Saved states of the inflater in one job. Each takes about 42 kB.
-LEAST_SPACING = 2**18
+LEAST_SPACING = 2**20  # A block's size. Four times as many states would make reading only a seventh faster.
 _STEP_BYTES = 2**18
 _SPAN_BYTES = 2**23
 
