@@ -299,12 +299,14 @@ def mixing(_folder: Path) -> None:
 
 
 # Each writes a file under out/checkpoints after its first step.
-_FIRST_STEP = {
-    "tapetrain, with its export check": """
+_DEMO = """
 import tapetrain
 from tapetrain import demo
-tapetrain.fit(train="train.npz", validation="val.npz", output="out", checkpoint_seconds=0, **demo.SETTINGS)
-""",
+tapetrain.fit(train="train.npz", validation="val.npz", output="out", checkpoint_seconds=0, **demo.SETTINGS, %s)
+"""
+_FIRST_STEP = {
+    "tapetrain, with its export check": _DEMO % "",
+    "the same with batch_norm=micro": _DEMO % "batch_norm='micro'",
     "a plain fit script": """
 import os, keras, numpy as np
 from keras import layers
@@ -321,7 +323,7 @@ model.fit(train["X"], train["y"], 64, validation_data=(val["X"], val["y"]), call
 def start(folder: Path) -> None:
     demo.write_data(folder, 40 * 10**6)
     seconds: dict[str, list[float]] = {name: [] for name in _FIRST_STEP}
-    for _ in range(3):
+    for _ in range(ROUNDS):
         for name, script in _FIRST_STEP.items():
             code, began = script.format(model=inspect.getsource(peers.lstm)), time.perf_counter()
             with running(folder, sys.executable, "-c", code) as process:

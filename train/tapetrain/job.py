@@ -112,7 +112,7 @@ def _train_and_export(prepared: Run, output: Output, cluster: Cluster, failure: 
     from tapetrain.results import Results, summarise
 
     prepared.check_gates()
-    with holding_the_model():
+    with holding_the_model(), prepared.warming_up():
         results = Results(prepared, output) if cluster.is_first else None  # Proves that the model can be exported.
     failure.training_begins()
     with holding_the_model(), signals.deferred():

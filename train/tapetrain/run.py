@@ -1,6 +1,7 @@
 """A run that has been put together: it trains, and then scores the weights to export."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -57,6 +58,9 @@ class Run:
             validated = scorer.directions(True).keys() - scorer.directions(False).keys()
             measured += sorted("test_" + name.removeprefix("val_") for name in validated)
         gates.check_measured(self.settings.all_gates, measured, on_request=scores.HIGHER_IS_BETTER)
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        return self.trainer.runner.warming_up()
 
     def train(self, listeners: Sequence[Hook] = ()) -> None:
         trainer, seconds = self.trainer, self.settings.checkpoint_seconds

@@ -41,7 +41,7 @@ class GraphLoop:
         self._xla, self._ends_passes = packer.fixed_shapes, not packer.pass_by_pass
         self._alone = devices.replicas == 1
         self._each_row_is_a_pass = self._alone and not packer.loader.splits_batches
-        self._rows_per_call = 1
+        self._spec, self._rows_per_call = spec, 1
         # XLA compiles for one device, so with several it gets each replica's part and not the loop.
         self._on_replica = self._run_row if self._alone or not self._xla else _function(self._run_row, xla=True)
 
@@ -59,6 +59,12 @@ class GraphLoop:
         else:
             self._calls[None] = traced(only_size if options.static_sizes else None, self._xla and self._alone)
         self.graph = next(iter(self._calls.values())).graph
+
+    def warm_up(self) -> None:
+        """Run no row. TensorFlow then optimizes the graph, as on any first call. XLA would need the real shapes."""
+        if self._alone and not self._xla:
+            zeros = tf.nest.map_structure(lambda it: tf.zeros([size or 1 for size in it.shape], it.dtype), self._spec)
+            self._calls[None](zeros, tf.constant(0), tf.constant(0))
 
     def run(self, packs: tuple[Pack, ...]) -> Iterator[CallResults]:
         """Run a pack on each local replica, and give the results after every call."""

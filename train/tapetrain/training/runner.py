@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
@@ -76,6 +78,13 @@ class Runner:
             if batching.short_batch and not self.batching.drop_remainder:
                 raise short_batch_refusal(batching, split)
             self._of_full_batches.add(split)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Prepare the first step on another core meanwhile. A failure is left for that step to meet and explain."""
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self.training.loop.warm_up)
+            yield
 
     def train(self, state: TrainState, roll_back: Callable[[], None]) -> Iterator[None]:
         """Run the rest of the epoch, and yield now and then, always between two steps."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tapetrain import keras_compat
 from tapetrain.base.runtime import keras, tf
 from tapetrain.data.streaming.loader import Loader
+from tapetrain.kernels.fused_layers import fused_recurrent
 from tapetrain.program.network import Network
 from tapetrain.training.steps.update import Update
 
@@ -73,6 +74,7 @@ def _traced(network: Network, update: Update, rows: int | None) -> tuple[tf.Grap
     with (
         update.devices.scope(),
         tf.distribute.ReplicaContext(update.devices.strategy, 0),
+        fused_recurrent(network.layers),  # Keras's loop takes long to trace.
         noting_batch_norms(network.layers) as calls,
     ):
         return run.get_concrete_function(signature).graph, calls
