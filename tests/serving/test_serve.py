@@ -1,9 +1,7 @@
 """`tapetrain serve` over real loopback connections, against the model as TensorFlow alone loads it."""
 
-import csv
 import asyncio
-from tapetrain.serving.server import waiting
-from tapetrain.serving.server.messages import Invocation, Reply
+import csv
 import http.client
 import io
 import json
@@ -29,9 +27,9 @@ from tapetrain.base.runtime import keras, tf
 from tapetrain.serving import commands
 from tapetrain.serving.manifest import Manifest
 from tapetrain.serving.served import Served
-from tapetrain.serving.server import app, encoding, responder, running
+from tapetrain.serving.server import app, encoding, responder, running, waiting
 from tapetrain.serving.server.decoding import decode
-from tapetrain.serving.server.messages import CSV, JSON, NPY, Invocation, Refusal
+from tapetrain.serving.server.messages import CSV, JSON, NPY, Invocation, Refusal, Reply
 
 STORED = ROOT / "tests/stored/model-v1"  # An export of format 1: five floats in, the classes a, b and c out.
 X, PROBABILITIES = (np.load(STORED / "data.npz")[key] for key in ("X", "probabilities"))

@@ -84,7 +84,7 @@ def test_a_compiled_step_refuses_a_token_that_the_model_computed(xla):
 
     data = texts(200)
     data["X"][150, 2] = WORDS - 1
-    with pytest.raises(InputError, match="words expects tokens from 0 to 29"):
+    with pytest.raises(InputError, match=r"the token 30 is not in \[0, 30\), the range of 'words'"):
         trained(build, data, batch_size=2, shuffle=False, validation_split=0, xla=xla)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from tapetrain import keras_compat
 from tapetrain.base.errors import InputError
@@ -15,7 +14,7 @@ class CompiledLayers:
 
     def __init__(self, layers: Iterable[keras.Layer]) -> None:
         self._embeddings = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
-        self._unknown_tokens = tf.Variable(tf.zeros(len(self._embeddings)), trainable=False)  # For each layer.
+        self._unknown_tokens = tf.Variable(tf.zeros(len(self._embeddings), tf.int64), trainable=False)  # 0 for none.
         self._is_in_use = False
 
     @contextmanager
@@ -28,14 +27,15 @@ class CompiledLayers:
             yield
 
     def check_tokens(self) -> None:
-        """Raise if a step since the last check has looked up a token that its table lacks."""
+        """Raise if a step has looked up a token that its table lacks."""
         for copy in getattr(self._unknown_tokens, "values", [self._unknown_tokens]) if self._is_in_use else ():
-            for layer, count in zip(self._embeddings, copy.numpy(), strict=True):
-                if count:
-                    raise InputError(tokens.complaint(layer))
+            for layer, token in zip(self._embeddings, copy.numpy(), strict=True):
+                if token:
+                    cause = f"the token {token} is not in [0, {layer.input_dim}), the range of {layer.name!r}"
+                    raise InputError(f"The model or its loss failed on a batch: {cause}.")
 
-    def _note(self, layer: keras.layers.Embedding, are_known: tf.Tensor) -> tf.Operation:
+    def _note(self, layer: keras.layers.Embedding, unknown: tf.Tensor) -> tf.Operation:
         if keras_compat.in_nested_function():  # The export could reuse such a trace, and lacks the variable.
             return tf.no_op()
-        counts = tf.where(are_known, 0.0, [float(embedding is layer) for embedding in self._embeddings])
-        return self._unknown_tokens.assign_add(counts, read_value=False)
+        is_new = tf.constant([embedding is layer for embedding in self._embeddings]) & (unknown != 0)
+        return self._unknown_tokens.assign(tf.where(is_new, unknown, self._unknown_tokens), read_value=False)

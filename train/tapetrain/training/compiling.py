@@ -1,4 +1,4 @@
-"""Whether XLA compiles the training step. A rule decides, and never a timing or the epochs, so a resume chooses alike."""
+"""Whether XLA compiles the training step. Neither a timing nor the epochs decide, so a resume chooses alike."""
 
 import math
 
@@ -36,7 +36,9 @@ def _suits_the_layers(learner: Learner) -> bool:
     layers = learner.layers
     if not learner.may_use_xla or any(isinstance(layer, keras.layers.RNN) for layer in layers):
         return False
-    if not learner.devices.on_gpu and any(type(layer).__name__.startswith(_FASTER_WITHOUT_ON_A_CPU) for layer in layers):
+    if not learner.devices.on_gpu and any(
+        type(layer).__name__.startswith(_FASTER_WITHOUT_ON_A_CPU) for layer in layers
+    ):
         return False
     # A user's own code may look tokens up where they are not checked, or in numbers that would make a gradient dense.
     has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in layers)

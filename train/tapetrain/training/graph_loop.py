@@ -35,7 +35,13 @@ class CallResults(NamedTuple):
 
 class GraphLoop:
     def __init__(
-        self, step: Step, packer: Packer, spec: tuple[Pack, ...], measurer: Measurer, devices: Devices, options: CallOptions
+        self,
+        step: Step,
+        packer: Packer,
+        spec: tuple[Pack, ...],
+        measurer: Measurer,
+        devices: Devices,
+        options: CallOptions,
     ) -> None:
         self._step, self._measurer, self._devices = step, measurer, devices
         self._xla, self._ends_passes = packer.fixed_shapes, not packer.pass_by_pass
@@ -95,7 +101,9 @@ class GraphLoop:
         self._step.end_pass(pass_index)
         return tf.constant(True)
 
-    def _loop(self, size: int | None, packs: tuple[Pack, ...], start: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tuple]:
+    def _loop(
+        self, size: int | None, packs: tuple[Pack, ...], start: tf.Tensor, stop: tf.Tensor
+    ) -> tuple[tf.Tensor, tuple]:
         """Run the schedule's rows from start to stop. Return by row: whether applied, and each replica's measures."""
 
         def run_row(index: tf.Tensor, applied: tf.Tensor, tables: tuple) -> tuple[tf.Tensor, tf.Tensor, tuple]:

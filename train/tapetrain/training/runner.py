@@ -10,7 +10,6 @@ from itertools import count
 
 from tapetrain.base import console, signals
 from tapetrain.base.errors import InputError, JobError, blaming
-from tapetrain.base.runtime import keras
 from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.examples import Examples
 from tapetrain.data.streaming.batching import Batching
@@ -194,7 +193,9 @@ class Runner:
         options = CallOptions(
             xla=xla,
             xla_for_other_sizes=self._xla_setting == "true",
-            compiled_size=loader.batching.largest_micro_batch if xla and compiling.has_one_shape(loader, step) else None,
+            compiled_size=loader.batching.largest_micro_batch
+            if xla and compiling.has_one_shape(loader, step)
+            else None,
             one_step_per_call=every_step,
             static_sizes=self._learner.program.follows_fit or self._is_stateful,
         )
