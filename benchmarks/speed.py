@@ -202,21 +202,23 @@ def callbacks(folder: Path) -> None:
 def xla(folder: Path) -> None:
     """Whether xla=auto takes the faster way. A whole job counts, with its compiling."""
     print("\nSeconds for a job of model=mlp and 10 epochs, by xla")
-    small = {"rows": 12_800, "classes": 2, "units": 64, "heads": 1, "batch_size": 64}
+    small = {"rows": 12_800, "classes": 2, "units": 64, "heads": 1, "batch_size": 64, "dropout": 0}
     changes = [
         {},
         {"rows": 3200},
         {"rows": 128_000},
         {"classes": 100},
         {"classes": 4000},
-        {"units": 1024},
+        {"rows": 3200, "units": 1024},
         {"heads": 8},
+        {"units": 512, "dropout": 0.1},
     ]
     for change in [*changes, {"rows": 128_000, "batch_size": 1024}, {"rows": 32_000, "batch_size": 256, "units": 512}]:
-        rows, classes, width, heads, batch_size = (small | change).values()
+        rows, classes, width, heads, batch_size, dropout = (small | change).values()
         labels = {f"y{head}": RANDOM.permutation(rows) % classes for head in range(heads)}
         np.savez(folder / "data.npz", X=RANDOM.standard_normal((rows, 32), np.float32), **labels)
         job = {"label_keys": list(labels), "model_units": [width] * 2, "batch_size": batch_size, "resume": "never"}
+        job |= {"model_dropout": dropout, "patience": 10}
         seconds = {}
         for choice in ("true", "false", "auto"):
             began = time.perf_counter()

@@ -179,7 +179,7 @@ class FirstWeights:
         inputs = {x.name: x for x in self.model.inputs}
         inner = keras.Model(inputs, tensors)
         signature = {name: tf.TensorSpec((None, *spec.shape), spec.dtype) for name, spec in self.data.inputs.items()}
-        read = tf.function(lambda given: inner(given, training=False), input_signature=[signature], autograph=False)
+        read = tf.function(lambda given: inner(given, training=False), autograph=False).get_concrete_function(signature)
         return lambda given: [values.numpy() for values in keras.tree.flatten(read(given))]
 
     def _layer(self, name: str) -> Any:

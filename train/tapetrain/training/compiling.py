@@ -8,7 +8,7 @@ from tapetrain.training.steps.learner import Learner
 from tapetrain.training.steps.step import Step
 
 _MICRO_BATCHES_THAT_REPAY_COMPILING = 100
-_UPDATED_VALUES_THAT_REPAY_COMPILING = 2 * 10**8  # Parameters times micro-batches.
+_UPDATED_VALUES_THAT_REPAY_COMPILING = 4 * 10**7  # Parameters times micro-batches.
 _FASTER_WITHOUT_ON_A_CPU = (
     *("Conv", "SeparableConv", "DepthwiseConv", "MultiHeadAttention"),
     *("MaxPooling", "UpSampling", "Resizing"),
