@@ -4,6 +4,7 @@ Run all comparisons, or name some: python benchmarks/large_models.py embedding m
 """
 
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -135,11 +136,9 @@ def memory(folder: Path) -> None:
     peaks: dict[Callable, list[float]] = {whole_job: [], plain_fit: [], fit_with_xla: []}
     for _ in range(ROUNDS):
         for child, values in peaks.items():
-            command = [sys.executable, __file__, "--child", child.__name__, str(folder)]
-            _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
-            if status:
-                sys.exit(f"{child.__name__} failed.")
-            values.append(usage.ru_maxrss * 1024 / 1e9)
+            command = [sys.executable, __file__, "--peak", child.__name__, str(folder)]
+            status = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+            values.append(int(re.findall(r"VmHWM:\s*(\d+)", status)[-1]) * 1024 / 1e9)
     print(f"\nThe MLP of 25M parameters, each in a process of its own\n  {'peak memory in GB':<44}", end="")
     print(f"{'median':>10}{'least':>10}{'most':>10}  tapetrain's ratio")
     for child, values in peaks.items():
@@ -176,8 +175,10 @@ COMPARISONS = {
 CHILDREN = {child.__name__: child for child in (on_two_devices, whole_job, plain_fit, fit_with_xla)}
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
+    if sys.argv[1:2] in (["--child"], ["--peak"]):
         CHILDREN[sys.argv[2]](Path(sys.argv[3]))
+        if sys.argv[1] == "--peak":  # Not ru_maxrss, which starts at the size of the parent.
+            print(Path("/proc/self/status").read_text())
     else:
         for name in sys.argv[1:] or COMPARISONS:
             with tempfile.TemporaryDirectory() as scratch:

@@ -42,10 +42,11 @@ def size() -> None:
 
 def in_place() -> None:
     """No scratch file is possible: its folder cannot be made. So the job must turn to blocks by itself."""
-    with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, "data.npz"), deflated=True, fortran=False, rows=2_781_250)
-        flags = ["--train", path, "--model", "lstm", "--epochs", 1, "--scratch-dir", "/dev/null/none"]
-        measure("The lstm, one epoch of 17.8 GB, in place", Path(folder, "out"), "train", *flags)
+    for text, rows in (("1.3 GB", 203_125), ("17.8 GB", 2_781_250)):
+        with tempfile.TemporaryDirectory() as folder:
+            write(path := Path(folder, "data.npz"), deflated=True, fortran=False, rows=rows)
+            flags = ["--train", path, "--model", "lstm", "--epochs", 1, "--scratch-dir", "/dev/null/none"]
+            measure(f"The lstm, one epoch of {text}, in place", Path(folder, "out"), "train", *flags)
 
 
 def write(path: Path, deflated: bool, fortran: bool, rows: int = 625_000) -> None:
