@@ -40,9 +40,11 @@ def _suits_the_layers(learner: Learner) -> bool:
         type(layer).__name__.startswith(_FASTER_WITHOUT_ON_A_CPU) for layer in layers
     ):
         return False
+    if not any(isinstance(layer, keras.layers.Embedding) for layer in layers):
+        return True
     # A user's own code may look tokens up where they are not checked, or in numbers that would make a gradient dense.
-    has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
-    return not has_embedding or learner.program.built_in or all(map(_is_stock, layers))
+    # On a GPU, XLA's deterministic scatters may be slow, and have not been measured.
+    return not learner.devices.on_gpu and (learner.program.built_in or all(map(_is_stock, layers)))
 
 
 def _is_stock(layer: keras.Layer) -> bool:

@@ -190,12 +190,11 @@ class Runner:
         return self._traced(step, loader, self._xla_setting == "true", self._every_test_step)
 
     def _traced(self, step: Step, loader: Loader, xla: bool, every_step: bool) -> StepRunner:
+        has_one_shape = compiling.has_one_shape(loader, step)
         options = CallOptions(
             xla=xla,
             xla_for_other_sizes=self._xla_setting == "true",
-            compiled_size=loader.batching.largest_micro_batch
-            if xla and compiling.has_one_shape(loader, step)
-            else None,
+            compiled_size=loader.batching.largest_micro_batch if xla and has_one_shape else None,
             one_step_per_call=every_step,
             static_sizes=self._learner.program.follows_fit or self._is_stateful,
         )

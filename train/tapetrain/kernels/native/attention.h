@@ -152,12 +152,14 @@ TARGET static void attention_gradient(const void *work, int64_t task, int thread
     float *scratch = layer->scratch + thread * layer->scratch_size;
     const Matrix keys = padded_copy(&scratch, head_of(layer, layer->keys, task, n, key_size), n, key_size);
     const Matrix values = transposed_copy(&scratch, head_of(layer, layer->values, task, n, size), n, size);
+    const Matrix all_queries = head_of(layer, layer->queries, task, steps, key_size);
+    const Matrix of_all_outputs = head_of(layer, layer->of_outputs, task, steps, size);
     const Matrix of_keys = zeros(&scratch, n, key_size), of_values = zeros(&scratch, n, size);
     for (int64_t first = 0; first < steps; first += ATTENTION_ROWS) {
         const int64_t rows = smaller(ATTENTION_ROWS, steps - first);
         float *rest = scratch;
-        const Matrix queries = padded_copy(&rest, from_row(head_of(layer, layer->queries, task, steps, key_size), first), rows, key_size);
-        const Matrix of_outputs = padded_copy(&rest, from_row(head_of(layer, layer->of_outputs, task, steps, size), first), rows, size);
+        const Matrix queries = padded_copy(&rest, from_row(all_queries, first), rows, key_size);
+        const Matrix of_outputs = padded_copy(&rest, from_row(of_all_outputs, first), rows, size);
         const Matrix of_queries = zeros(&rest, rows, key_size), gradients = take(&rest, rows, n);
         const Matrix kept = after_dropout(layer, task, first, rows, weights_of(layer, task, first), gradients);
         add_product(of_values, transposed(kept), of_outputs, n, rows, of_values.stride);

@@ -53,7 +53,8 @@ static void run_attention_gradient(void *unused, void *context) {
     run_heads(&call, &layer, kernels()->attention_gradient);
 }
 
-#define ATTENTION_INPUTS "queries: float", "keys: float", "values: float", "mask: bool", "kept: float", "if_all_masked: float"
+#define ATTENTION_INPUTS \
+    "queries: float", "keys: float", "values: float", "mask: bool", "kept: float", "if_all_masked: float"
 
 static void define_attention(void) {
     define_operation("TapetrainAttention", LIST(ATTENTION_INPUTS),

@@ -41,7 +41,8 @@ INLINE int64_t tap_offset(const Convolution *layer, int64_t down, int64_t across
 }
 
 // Adds the product with one tap's matrix to the sums for one or two vectors of filters, which fill the registers.
-INLINE void add_tap_product(Vector *tile, const Convolution *layer, const float *x, const float *weights, const int vectors) {
+INLINE void add_tap_product(Vector *tile, const Convolution *layer, const float *x, const float *weights,
+                            const int vectors) {
     for (int64_t channel = 0; channel < layer->channels; channel += PADDING) {
         const float *at = x + channel * layer->positions, *const end = at + smaller(PADDING, layer->channels - channel);
         for (; at < end; at++, weights += PANEL)

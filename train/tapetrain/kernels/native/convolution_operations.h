@@ -146,7 +146,8 @@ static void run_kernel_gradient(void *unused, void *context) {
     layer.kernel = NEXT_OUTPUT(&call, layer.tasks * size + threads * layer.scratch_size);
     if (is_fine(&call)) {
         layer.scratch = layer.kernel + layer.tasks * size;
-        run_tasks(layer.points ? kernels()->winograd_kernel_gradient : kernels()->kernel_gradient, &layer, layer.tasks, threads);
+        Task *run = layer.points ? kernels()->winograd_kernel_gradient : kernels()->kernel_gradient;
+        run_tasks(run, &layer, layer.tasks, threads);
         for (int64_t task = 1; task < layer.tasks; task++)
             for (int64_t i = 0; i < size; i++) layer.kernel[i] += layer.kernel[task * size + i];
         for (int64_t row = 0; row <= rows; row++)

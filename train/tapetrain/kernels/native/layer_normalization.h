@@ -4,7 +4,8 @@
 #include "vectors.h"
 
 #define EACH_OF_THE_ROWS(layer, task) \
-    for (int64_t row = task * LAYER_NORMALIZATION_TASK; row < smaller(layer.rows, (task + 1) * LAYER_NORMALIZATION_TASK); row++)
+    for (int64_t row = task * LAYER_NORMALIZATION_TASK; \
+         row < smaller(layer.rows, (task + 1) * LAYER_NORMALIZATION_TASK); row++)
 
 typedef struct {
     float mean, scale;

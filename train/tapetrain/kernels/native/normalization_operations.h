@@ -33,7 +33,8 @@ static void pass_over(const Normalization *layer, Task *run) {
 // One of a channel's two sums, over the tasks in their order.
 static double total(const Normalization *layer, int which, int64_t channel) {
     double sum = 0;
-    for (int64_t task = 0; task < row_tasks(layer); task++) sum += layer->sums[(2 * task + which) * layer->channels + channel];
+    for (int64_t task = 0; task < row_tasks(layer); task++)
+        sum += layer->sums[(2 * task + which) * layer->channels + channel];
     return sum;
 }
 
@@ -58,7 +59,8 @@ static void run_normalization(void *unused, void *context) {
         for (int64_t c = 0; c < n; c++) {
             const float *means = layer.sums + c;
             double mean = 0, between = 0;
-            for (int64_t task = 0; task < row_tasks(&layer); task++) mean += (double)layer.counts[task] * means[2 * task * n];
+            for (int64_t task = 0; task < row_tasks(&layer); task++)
+                mean += (double)layer.counts[task] * means[2 * task * n];
             mean /= count;
             for (int64_t task = 0; task < row_tasks(&layer); task++)
                 between += layer.counts[task] * pow(means[2 * task * n] - mean, 2);

@@ -29,7 +29,7 @@ INLINE int64_t find_blocks(const Convolution *layer, int64_t group, Block *block
     return count;
 }
 
-// Each of these transforms one axis in place. `apart` is the distance between its values.
+// Each transform changes one axis in place. `apart` is the distance between its values.
 typedef void Transform(Vector *v, const int apart);
 
 INLINE void from_inputs(Vector *v, const int apart) {
@@ -81,7 +81,8 @@ INLINE void transform_inputs(const Convolution *layer, const Block *blocks, int6
                 points[p] = pixels[p] && channel < n ? load(pixels[p] + channel, n - channel) : all(0);
             transform(from_inputs, points, across);
             float *at = to + (channel / PADDING * layer->positions + i) * PADDING + channel % PADDING;
-            UNROLLED for (int p = 0; p < 4 * across; p++) AT(at + p * layer->padded_channels * layer->positions) = points[p];
+            UNROLLED for (int p = 0; p < 4 * across; p++)
+                AT(at + p * layer->padded_channels * layer->positions) = points[p];
         }
     }
 }
@@ -101,7 +102,8 @@ INLINE void multiply_points(const Convolution *layer, const float *x, const floa
             const int64_t matrix = point * layer->padded_channels;
             add_tap_product(tile, layer, x + matrix * layer->positions + first * PADDING, kernel + matrix * PANEL, vectors);
 #pragma GCC unroll 24
-            for (int i = 0; i < TILE_VECTORS; i++) AT(products + ((point * layer->positions + first) * vectors + i) * LANES) = tile[i];
+            for (int i = 0; i < TILE_VECTORS; i++)
+                AT(products + ((point * layer->positions + first) * vectors + i) * LANES) = tile[i];
         }
 }
 
@@ -128,7 +130,8 @@ INLINE void convolve_group(const Convolution *layer, int64_t group, float *x, co
                 const int64_t own = filter + v * LANES;
                 UNROLLED for (int p = 0; p < 4 * across; p++) {
                     const int64_t place = output_at(layer, blocks[i], p, across);
-                    if (place >= 0) store(layer->outputs + place + own, layer->filters - own, activated(layer, points[p] + bias));
+                    if (place >= 0)
+                        store(layer->outputs + place + own, layer->filters - own, activated(layer, points[p] + bias));
                 }
             }
     }
@@ -171,12 +174,13 @@ TARGET static void taps_to_points(const void *work, int64_t panel, int thread) {
 INLINE void transform_gradients(const Convolution *layer, const Block *blocks, int64_t count, int64_t filter, float *to,
                                 float *of_bias, const int across) {
     for (int64_t part = 0; part < smaller(PANEL, layer->filters - filter); part += LANES) {
+        const int64_t own = filter + part;
         Vector sums = {0};
         for (int64_t i = 0; i < count; i++) {
             Vector points[16];
             UNROLLED for (int p = 0; p < 4 * across; p++) {
                 const int64_t place = output_at(layer, blocks[i], p, across);
-                points[p] = place < 0 ? all(0) : load(layer->of_outputs + place + filter + part, layer->filters - filter - part);
+                points[p] = place < 0 ? all(0) : load(layer->of_outputs + place + own, layer->filters - own);
             }
             transform(from_outputs, points, across);
             sums += points[across == 1 ? 1 : 5];  // This point is the sum of the block.
