@@ -45,12 +45,13 @@ def common_symbols(symbols: np.ndarray) -> np.ndarray:
 
 def table_of(numbers: np.ndarray, symbols: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The numbers, and then a flag for each known symbol."""
-    flags = np.zeros((len(symbols), len(known)))
-    if len(known):
-        places = np.searchsorted(known, symbols) % len(known)
-        rows, columns = np.nonzero(known[places] == symbols)
-        flags[rows, places[rows, columns]] = 1
-    return np.hstack([numbers, flags])
+    if not len(known):
+        return numbers
+    table = np.pad(numbers, [(0, 0), (0, len(known))])
+    places = np.searchsorted(known, symbols) % len(known)
+    rows, columns = np.nonzero(known[places] == symbols)
+    table[rows, numbers.shape[1] + places[rows, columns]] = 1
+    return table
 
 
 def scales(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -65,8 +66,8 @@ def scales(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(is_flag, 0.5, np.where(spread > 1e-12 * np.abs(mean), spread, np.inf))
 
 
-def standardised(table: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    values = table - mean
+def standardised(table: np.ndarray, mean: np.ndarray, spread: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    values = np.subtract(table, mean, out=out)
     values /= spread
     return np.nan_to_num(values, copy=False)
 

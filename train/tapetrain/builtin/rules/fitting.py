@@ -142,7 +142,7 @@ def _linear(data: Data, head: Head, class_weights: np.ndarray | None, peers: Pee
     if len(table) < 10 or not table.shape[1]:
         return None
     mean, spread = features.scales(table)
-    table = features.standardised(table, mean, spread)
+    table = features.standardised(table, mean, spread, out=table)
     kernel, bias = fit_head(head, table, found["targets"], found["weights"], class_weights, train.windowed)
     return Linear("a linear model", readings, known, mean, spread, kernel, bias, ACTIVATIONS[head.task])
 

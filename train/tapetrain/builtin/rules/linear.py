@@ -33,29 +33,30 @@ def fit(
         return directions @ kernel[: kept.sum()], bias
     shares = weights / weights.sum()
     x_mean, y_mean = shares @ x, shares @ y
-    centred, spread = x - x_mean, np.sqrt(shares @ np.square(y - y_mean))
-    scaled = (y - y_mean) / (spread.max(initial=1e-30) if activation else np.where(spread > 0, spread, 1))
+    spread = np.sqrt(shares @ np.square(y - y_mean))
+    scale = spread.max(initial=1e-30) if activation else np.where(spread > 0, spread, 1)
     folds = np.arange(len(x)) * _FOLDS // len(x) if in_order else np.arange(len(x)) % _FOLDS
-    squares, penalty = _squares_and_penalty(centred, scaled, shares, folds)
+    squares, products, penalty = _sums_and_penalty(x, x_mean, (y - y_mean) / scale, shares, folds)
     values, vectors = np.linalg.eigh(squares)
     values = np.maximum(values, 0)
     if not activation:
-        kernel = (vectors / (values + penalty)) @ (vectors.T @ (centred.T @ ((y - y_mean) * shares[:, None])))
+        kernel = (vectors / (values + penalty)) @ (vectors.T @ products) * scale
         return kernel, y_mean - x_mean @ kernel
     # A logit's curvature is about p(1 - p), and its penalty shrinks alike. The floor keeps separable classes finite.
     curvature = float(np.clip(np.mean(y_mean * (1 - y_mean)), 1e-3, 0.25))
     penalty = max(penalty * curvature / 2, 0.3 / len(x))
     whitening = vectors / np.sqrt(values * curvature + penalty)
+    centred = np.subtract(x, x_mean, out=np.empty(x.shape, np.float32))
     kernel, bias = _logistic(centred, y, shares, activation, whitening, penalty, curvature)
     return kernel, bias - x_mean @ kernel
 
 
-def _squares_and_penalty(
-    x: np.ndarray, y: np.ndarray, shares: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """X'X, and the best penalty. Sums over each fold are enough to fit without it and to score on it."""
+def _sums_and_penalty(
+    x: np.ndarray, x_mean: np.ndarray, y: np.ndarray, shares: np.ndarray, folds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """X'X and X'y of the centred x, and the best penalty. A fold's sums are enough to fit without it and score it."""
     root, in_fold = np.sqrt(shares)[:, None], (folds == fold for fold in range(_FOLDS))
-    parts = ((x[rows] * root[rows], y[rows] * root[rows]) for rows in in_fold)
+    parts = (((x[rows] - x_mean) * root[rows], y[rows] * root[rows]) for rows in in_fold)
     sums = [(own_x.T @ own_x, own_x.T @ own_y) for own_x, own_y in parts]
     squares, products = (sum(terms) for terms in zip(*sums, strict=True))
     errors = np.zeros(len(_PENALTIES))
@@ -65,7 +66,7 @@ def _squares_and_penalty(
         rotated = vectors.T @ own_squares @ vectors * (fitted @ fitted.T)
         shrunk = 1 / (np.maximum(values, 0) + _PENALTIES[:, None])
         errors += np.sum(shrunk @ rotated * shrunk, axis=1) - 2 * shrunk @ np.sum(fitted * left_out, axis=1)
-    return np.asarray(squares), float(_PENALTIES[errors.argmin()])
+    return np.asarray(squares), np.asarray(products), float(_PENALTIES[errors.argmin()])
 
 
 def _logistic(
@@ -78,7 +79,7 @@ def _logistic(
     curvature: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The search runs on whitened features, where it needs few steps. Its last row is the bias."""
-    priors, narrow = np.clip(shares @ y, 1e-6, 1 - 1e-6), x.astype(np.float32)
+    priors = np.clip(shares @ y, 1e-6, 1 - 1e-6)
     first_bias = np.log(priors) - (np.log1p(-priors) if activation == "sigmoid" else 0)
 
     def unpacked(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -86,10 +87,10 @@ def _logistic(
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         kernel, bias = unpacked(point)
-        logits = narrow @ kernel.astype(np.float32) + bias
+        logits = x @ kernel.astype(np.float32) + bias
         totals = np.logaddexp(logits, 0).sum(axis=1) if activation == "sigmoid" else np.logaddexp.reduce(logits, axis=1)
         errors = (activated(logits, activation) - y) * shares[:, None]
-        slopes = whitening.T @ (narrow.T @ errors.astype(np.float32) + penalty * kernel)
+        slopes = whitening.T @ (x.T @ errors.astype(np.float32) + penalty * kernel)
         loss = shares @ (totals - np.sum(y * logits, axis=1)) + penalty / 2 * np.sum(kernel**2)
         return float(loss), np.vstack([slopes, errors.sum(axis=0) / np.sqrt(curvature)])
 
