@@ -48,9 +48,11 @@ class LocalFile:
                 target[:count] = content
             else:
                 buffers = [(target[low:high],) for low, high in pairwise(accumulate(lengths, initial=0))]
-                with ThreadPoolExecutor(_THREADS) as pool:
-                    each = pool.map if is_cold and are_long else map
-                    count = sum(each(os.preadv, repeat(descriptor), buffers, offsets))
+                if is_cold and are_long:
+                    with ThreadPoolExecutor(_THREADS) as pool:
+                        count = sum(pool.map(os.preadv, repeat(descriptor), buffers, offsets))
+                else:
+                    count = sum(map(os.preadv, repeat(descriptor), buffers, offsets))
         if count != out.nbytes:
             raise JobError(f"A read gave {count:,} of {out.nbytes:,} bytes. The storage is failing.")
 
