@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import nullcontext
 
 import hypothesis
 import pytest
@@ -19,6 +20,8 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "TF_CONFIG"):
 
 # The models are tiny, and two workers share the cores: more threads would only spin.
 os.environ.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# On a GPU, several processes share the memory, and references need float32's precision.
+os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", NVIDIA_TF32_OVERRIDE="0")
 gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and each collection walks all that earlier tests left.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -38,6 +41,15 @@ def pytest_runtest_setup(item):
 def in_own_folder(tmp_path, monkeypatch):
     """Every test works in an empty folder of its own, so relative paths are safe."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def equal_bits():
+    """For tests that compare runs bit for bit. A GPU needs what `deterministic=true` does, and a CPU nothing."""
+    from tapetrain import keras_compat
+
+    with keras_compat.op_determinism() if keras_compat.sees_gpu() else nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ from unittest import mock
 import tensorflow as tf
 from keras.src.backend.tensorflow import rnn
 
+from described import H100, planning_for
+
 SCOPE = "simulated_cudnn"
 
 
@@ -14,6 +16,7 @@ def simulated_gpu():
     with (
         mock.patch.object(rnn, "_is_gpu_available", lambda: True),
         mock.patch.object(tf.raw_ops, "CudnnRNNV3", cudnn_rnn),
+        planning_for(H100),
     ):
         yield
 

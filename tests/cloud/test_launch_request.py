@@ -192,6 +192,8 @@ def test_windows_and_sliced_keys_give_the_same_metrics_for_local_data_and_for_a_
         (("--train", "train.npz", "--loss", '{"price": "mae"}'), "loss names the head 'price'"),
         (("--label-keys", "a,b", "--loss-weights", '{"c": 2}'), "loss_weights names the head 'c'"),
         (("--instance-type", "ml.p2.xlarge"), "too old for TensorFlow"),
+        (("--instance-type", "ml.p6-b200.48xlarge"), "B200 or B300 cards, which TensorFlow 2.22 cannot compile for"),
+        (("--instance-type", "ml.p6-b300.48xlarge"), "B200 or B300 cards"),
         (("--model", "s3://bucket/source.tar.gz:build"), "a job unpacks no archive of code"),
         (("--code", "s3://bucket/model.tar.gz", "--model", "model.keras"), "name the model's file with --model"),
         (

@@ -174,6 +174,6 @@ def test_a_batch_is_cut_into_parts_as_equal_as_possible():
 
 
 def test_on_a_cpu_a_full_batch_of_a_huge_file_is_cut_to_a_bounded_size():
-    batching = plan_batching(parse_settings({"batch_size": "full"}), 3_000_000, 1, automatic_limit(6400, on_gpu=False))
+    batching = plan_batching(parse_settings({"batch_size": "full"}), 3_000_000, 1, automatic_limit(6400))
     assert batching.batch_size == 3_000_000
     assert batching.largest_micro_batch * 6400 < 10_000_000

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 from simulated_gpu import simulated_gpu, uses_cudnn
-from support import assert_all_close, fit, serve, started, table
+from support import assert_all_close, fit, serve, started, table, trained, weights_of
 from tapetrain import InputError, keras_compat
 from tapetrain.kernels import cudnn, masked_steps
 from tapetrain.program.trials import trial
@@ -77,12 +77,11 @@ def test_outputs_states_and_gradients_equal_the_own_loops(gpu, name):
         {"use_cudnn": False},
         {"unroll": True},
         {"reset_after": False},
+        {"dtype": "mixed_bfloat16"},
     ],
 )
 def test_what_cudnn_cannot_run_is_left_to_keras(options):
-    with simulated_gpu():
-        assert keras_compat.runs_on_cudnn(layers.GRU(2))
-        assert not keras_compat.runs_on_cudnn(layers.GRU(2, **options))
+    assert cudnn.suits(layers.GRU(2)) and not cudnn.suits(layers.GRU(2, **options))
 
 
 def classifier(kind=layers.LSTM, **options):
@@ -122,20 +121,44 @@ def test_the_built_in_lstm_and_the_trials_use_cudnn(gpu):
     assert np.any(outputs[0, 1]) and np.array_equal(outputs[0, 4], outputs[0, 1])
 
 
-def test_the_export_check_finds_zeros_at_masked_steps_that_a_classifier_hides(monkeypatch):
-    monkeypatch.setattr(masked_steps, "as_outputs", lambda _, hidden, mask: tf.where(mask[..., None], hidden, 0.0))
+def zeros_at_masked_steps(_, hidden, mask):
+    return tf.where(mask[..., None], hidden, 0.0)
+
+
+def no_gradient_for_the_inputs(sequences, mask, real_first=masked_steps.real_first):
+    return tf.stop_gradient(real_first(sequences, mask))
+
+
+@pytest.mark.parametrize("fault", [{"as_outputs": zeros_at_masked_steps}, {"real_first": no_gradient_for_the_inputs}])
+def test_a_layer_that_cudnn_gets_wrong_trains_on_the_own_loop(fault, monkeypatch, capsys):
+    job = {"optimizer": "sgd", "learning_rate": 1.0}
+    expected = trained(lambda: classifier(layers.GRU, use_cudnn=False), TOKENS, **job)
+    monkeypatch.setattr(masked_steps, *fault, *fault.values())
     with simulated_gpu():
-        run = started(classifier(layers.GRU), TOKENS)
-        with pytest.raises(InputError, match="'recurrent' gives other outputs through cuDNN"):
-            export.Exporter(run.served, {}, Path("model")).check()
+        run = trained(lambda: classifier(layers.GRU), TOKENS, **job)
+    assert "cuDNN computes the layer 'recurrent' wrongly" in capsys.readouterr().err
+    assert not uses_cudnn(run.runner.training.loop.graph) and not uses_cudnn(run.served.network.infer.graph)
+    assert_all_close(weights_of(run), weights_of(expected))
 
 
-@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
-def test_rounding_passes_the_check_of_a_layer_and_its_state_stays(gpu, precision):
-    layer = layers.LSTM(8, return_sequences=True, stateful=True, dtype=precision)
+def test_rounding_passes_the_check_of_a_layer_and_its_state_stays(gpu):
+    layer = layers.LSTM(8, return_sequences=True, stateful=True, dtype="mixed_float16")
     layer.build((2, None, 3))
-    cudnn.check_against_own_loop([layer])
+    assert not cudnn.drop_where_wrong([layer]) and cudnn.suits(layer)
     assert not any(np.any(state.numpy()) for state in layer.states)
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_in_bfloat16_a_layer_stays_off_cudnn_and_learns_as_in_float32(gpu, kind):
+    def moves(precision):
+        run = started(lambda: classifier(kind), TOKENS, optimizer="sgd", learning_rate=1.0, precision=precision)
+        before = weights_of(run)
+        run.train()
+        assert uses_cudnn(run.runner.training.loop.graph) == (precision == "float32")
+        return [after - start for after, start in zip(weights_of(run), before, strict=True)]
+
+    for ours, theirs in zip(moves("mixed_bfloat16")[:3], moves("float32"), strict=False):
+        assert np.linalg.norm(ours - theirs) < 0.1 * np.linalg.norm(theirs)
 
 
 def test_a_gpus_rounding_does_not_excuse_an_export_that_is_a_little_off(gpu, monkeypatch):

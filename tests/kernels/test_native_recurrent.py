@@ -13,10 +13,10 @@ from keras import layers
 
 from native_support import assert_equal_to_rounding, every_instruction_set, kernels  # noqa: F401
 from simulated_gpu import simulated_gpu
-from support import assert_all_close, assert_identical, fit, plan, trained, weights_of
+from support import assert_all_close, assert_identical, fit, plan, started, trained, weights_of
 from tapetrain import keras_compat
 from tapetrain.base.errors import JobError
-from tapetrain.kernels import fused_layers, library
+from tapetrain.kernels import library
 from tapetrain.kernels.fused_layers import fused
 from tapetrain.program.network import operations
 from tapetrain.serving.export import loaded_for_serving
@@ -195,7 +195,8 @@ def test_other_layers_are_left_to_keras_and_the_plan_says_why(options, reason):
     layer.build((None, 3, 2))
     with fused([layer]):
         assert "inner_loop" not in vars(layer)
-    assert fused_layers.describe([layer]) == f"'mine' on standard operations, for its {reason}"
+    run = started(keras.Sequential([keras.Input((3, 2)), layer, layers.Dense(1)]), {"X": X.mT[..., :2], "y": [0.5, 2]})
+    assert plan(run)["recurrent"] == f"'mine' on standard operations, for its {reason}"
 
 
 class DoublingCell(layers.GRUCell):
@@ -238,7 +239,7 @@ def test_unusual_layers_and_inputs_train_on_what_keras_computes(name):
 def test_a_gpu_keeps_cudnn():
     layer = layers.LSTM(2)
     with simulated_gpu(), fused([layer]):
-        assert "inner_loop" not in vars(layer) and fused_layers.describe([layer]) is None
+        assert "inner_loop" not in vars(layer)
 
 
 def uses_kernel(run):

@@ -15,7 +15,6 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from support import ROOT, assert_identical, command, fit, metrics_of, save, serve, started, table
 from tapetrain import InputError, JobError
-from tapetrain.kernels import cudnn
 from tapetrain.program.network import operations
 from tapetrain.serving.export import Exporter
 from tapetrain.training import devices
@@ -71,7 +70,6 @@ def test_with_a_gpu_in_sight_the_export_has_no_cudnn_operation(monkeypatch, tmp_
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
     traced = tf.function(run.model).get_concrete_function(tf.TensorSpec((None, 4, 3)))
     assert "CudnnRNNV3" in operations(traced.graph.as_graph_def())
-    monkeypatch.setattr(cudnn, "check_against_own_loop", lambda _: None)  # It would run that operation.
     exporter(run, tmp_path).export()
     assert not any("Cudnn" in name for name in exported_operations(tmp_path))
     assert run.model.layers[2].use_cudnn == "auto"

@@ -134,5 +134,5 @@ def test_a_token_past_the_end_fails_where_a_gpu_would_give_zeros(monkeypatch):
     monkeypatch.setattr("keras.src.ops.take", gather_as_on_a_gpu)
     data = {"X": np.arange(400, dtype=np.int32).reshape(-1, 2) % 4, "y": np.linspace(0, 1, 200)}
     data["X"][131, 1] = 4
-    with simulated_gpu(), pytest.raises(InputError, match="words expects tokens from 0 to 4"):
+    with simulated_gpu(), pytest.raises(InputError, match=r"5\W+is not in \[0, 5\), the range of .*words"):
         trained(shifted_tokens, data)

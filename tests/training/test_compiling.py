@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from described import CPU, planning_for
 from support import assert_identical, started, trained, weights_of
-from tapetrain import keras_compat
 from tapetrain.kernels.compiled_layers import CompiledLayers
 
 
@@ -34,9 +34,8 @@ def around(middle):
     ],
 )
 def test_the_choice_follows_the_layers_and_the_length_of_an_epoch(middle, count, compiled):
-    if keras_compat.sees_gpu():
-        pytest.skip("these are the choices on a CPU")
-    run = started(around(middle), sequences(count), batch_size=2, validation_split=0, epochs=1000)
+    with planning_for(CPU):
+        run = started(around(middle), sequences(count), batch_size=2, validation_split=0, epochs=1000)
     assert run.runner.training.xla == compiled
 
 

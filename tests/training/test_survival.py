@@ -111,15 +111,16 @@ def test_a_model_that_xla_cannot_compile_runs_without(capsys):
     assert_identical(weights_of(run), weights_of(trained(build, table(200), batch_size=2, xla=False)))
 
 
-@pytest.mark.parametrize("devices", [(), ("/cpu:0",)])
-def test_an_error_in_the_readers_thread_ends_the_epoch_with_that_error(devices, monkeypatch):
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_an_error_in_the_readers_thread_ends_the_epoch_with_that_error(in_thread, monkeypatch):
     class Failing(BatchFormat):
         def read(self, examples, rows):
             return super().read(examples, rows) if rows.max() < 24 else 1 / 0
 
     monkeypatch.setattr(packs, "LONGEST_SCHEDULE", 2)
     data, given = prepared(save("train.npz", **table()), shuffle=False), []
-    stream = Stream(packs.Packer(Loader(data.train, Failing(data.inputs, {}), data.order, Batching(40, 4, 4))), devices)
+    packer = packs.Packer(Loader(data.train, Failing(data.inputs, {}), data.order, Batching(40, 4, 4)))
+    stream = Stream(packer, in_thread=in_thread)
     with pytest.raises(ZeroDivisionError):
         for element in stream.of_epoch(0):
             given.append(element)

@@ -12,7 +12,7 @@ import reference
 from support import assert_all_close, assert_identical, objects, started, table, trained, weights_of
 from tapetrain import InputError
 from tapetrain.data.streaming import packs
-from tapetrain.training import graph_loop
+from tapetrain.training import execution, graph_loop
 
 
 def penalised():
@@ -219,7 +219,7 @@ def test_100_sizes_in_one_batch_equal_example_by_example_and_trace_once():
 
 @pytest.mark.parametrize(("micro_batch_size", "resident_bytes"), [(10, 2**28), (4, 2**28), (4, 0)])
 def test_updates_per_batch_equal_separate_steps(micro_batch_size, resident_bytes, monkeypatch):
-    monkeypatch.setattr(packs, "PACK_BYTES", 2**22 if resident_bytes else 100)
+    monkeypatch.setattr(execution, "PACK_BYTES", 2**22 if resident_bytes else 100)
     monkeypatch.setattr(packs, "RESIDENT_BYTES", resident_bytes)
     x, y = table(23, classes=3).values()
     run = trained(
@@ -242,7 +242,8 @@ def test_updates_per_batch_equal_separate_steps(micro_batch_size, resident_bytes
 
 def test_a_repeated_batch_goes_to_the_device_once():
     run = started(penalised, table(20, classes=3), batch_size=20, micro_batch_size=7, updates_per_batch=50)
-    (((pack,), _),) = run.runner.training.stream.of_epoch(0)
+    ((feed, _),) = run.runner.training.stream.of_epoch(0)
+    (pack,) = feed.packs
     run.runner.close()
     assert (pack.micro_batches.inputs["X"].shape, len(pack.schedule)) == ((3, 7, 5), 150)
 

@@ -1,7 +1,11 @@
 """Put a run together from the data and the settings."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from tapetrain import keras_compat
 from tapetrain.base import console
@@ -16,10 +20,10 @@ from tapetrain.checkpoints.checkpoint import RunDescription
 from tapetrain.checkpoints.starting_point import StartingPoint
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.augmentation import augmentation_of
-from tapetrain.data.streaming.batching import Batching, automatic_limit, most_that_fit, plan_batching
+from tapetrain.data.streaming.batching import Batching, plan_batching
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.hosts.cluster import Cluster
-from tapetrain.kernels import cudnn
+from tapetrain.kernels import cudnn, tokens
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.program import loading, metric_setup
 from tapetrain.program.model_card import KnownHead, ModelCard
@@ -32,7 +36,9 @@ from tapetrain.run import Run
 from tapetrain.settings import Settings
 from tapetrain.training import behaviour, callbacks, optimizers, resuming
 from tapetrain.training.devices import Devices, find_devices
+from tapetrain.training.execution import ModelFacts, copies_stay_on_device, micro_batch_limits
 from tapetrain.training.hooks import BestEpoch, Hook, Plateau
+from tapetrain.training.model_facts import facts_of
 from tapetrain.training.monitoring import check_computable
 from tapetrain.training.runner import Runner
 from tapetrain.training.steps.custom_learner import CustomStepLearner, find_test_logs, step_caller_for
@@ -49,7 +55,9 @@ def assemble(
     devices = find_devices(cluster.hosts, model_is_built=isinstance(code.model, keras.Model))
     batching = plan_batching(settings, len(data.train), devices.replicas, shards=data.train.shard_sizes)
     timing = stages.timing(settings, batching, start.checkpoint)
-    with devices.scope():
+    # A user's own tf.function keeps its first trace, so that one must check its tokens too.
+    checking_tokens = tokens.checked if devices.hardware.gpu else nullcontext
+    with devices.scope(), checking_tokens():
         program = _program(code, data, settings, batching, start)
         if program.objective and program.follows_fit:
             program.objective.validate_without_class_weights()
@@ -65,7 +73,9 @@ def assemble(
         first_weights = FirstWeights(program.model, data, program.format.heads) if built_here else None
         served = _served(program, data, bool(first_weights and first_weights.learns_from_the_held_out))
     served = replace(served, quantiles=_quantiles(served, data, settings))
-    loader = _fitted_to_memory(loader, learner, settings, start.micro_batch_limit)
+    with learner.scope(), checking_tokens():
+        facts = facts_of(learner, loader)
+    loader = _fitted_to_memory(loader, learner, facts, settings, start.micro_batch_limit)
     given = loading.callbacks(settings.callbacks, code)
     validation, optimizer = data.splits.get("validation"), choice.optimizer
     known = scorer.log_directions(validation is not None)
@@ -74,12 +84,15 @@ def assemble(
     follows_fit = not program.built_in and (keras_callbacks or learner.averages_weights)
     keeps_best = bool(validation and program.objective and not follows_fit)
     directions = scorer.directions(validation is not None)
-    best = BestEpoch(learner.weights_to_export, settings, directions, keeps_best, timing.stage.epoch)
+    stays_on_device = copies_stay_on_device(devices.hardware, facts, devices.on_one_host)
+    best = BestEpoch(
+        partial(_weights_to_export, learner, stays_on_device), settings, directions, keeps_best, timing.stage.epoch
+    )
     check_computable(best.monitor, scorer.heads, data)
     with learner.optimizer_attached():
         every_step = callbacks.has_hooks(keras_callbacks, callbacks.STEP_HOOKS)
         every_test_step = callbacks.has_hooks(keras_callbacks, callbacks.TEST_STEP_HOOKS)
-        runner = Runner(learner, loader, scorer, cluster, settings, every_step, every_test_step)
+        runner = Runner(learner, facts, loader, scorer, cluster, settings, every_step, every_test_step)
         runner.check_full_batches(data.splits)
         model = behaviour.identity_of(learner, served, scorer, best, choice, batching.batch_size, start.keras_file)
     hooks: list[Hook] = [Plateau(choice.schedule.plateau_factor, best)] if settings.lr_schedule == "plateau" else []
@@ -108,7 +121,9 @@ def assemble(
             trainer, description, start.checkpoint, start.folder.path, continuing=settings.resume == "continue"
         )
         resuming.check_goes_on_learning(trainer, description, start.checkpoint.run, choice, settings)
-    return Run(trainer, data, settings, served, description, start.folder, first_weights, trainer.state.steps)
+    return Run(
+        trainer, data, settings, served, description, start.folder, first_weights, stays_on_device, trainer.state.steps
+    )
 
 
 def _program(code: UsersCode, data: Data, settings: Settings, batching: Batching, start: StartingPoint) -> Program:
@@ -141,6 +156,11 @@ def _learner_and_scorer(
     return TapeLearner(program, update, scorer.own, test_step, loader, settings), scorer
 
 
+def _weights_to_export(learner: Learner, on_device: bool) -> list[Any]:
+    weights = learner.weights_to_export()
+    return weights if on_device else list(map(np.asarray, weights))
+
+
 def _served(program: Program, data: Data, learns_from_held_out: bool) -> ServedModel:
     trained = data.findings.trained_with_held_out if learns_from_held_out else data.findings.trained
     if network := program.network:
@@ -170,7 +190,9 @@ def _quantiles(served: ServedModel, data: Data, settings: Settings) -> dict[str,
     return {head.name: Quantiles(head, settings.quantiles, data.inputs) for head in heads}
 
 
-def _fitted_to_memory(loader: Loader, learner: Learner, settings: Settings, known_limit: int | None) -> Loader:
+def _fitted_to_memory(
+    loader: Loader, learner: Learner, facts: ModelFacts, settings: Settings, known_limit: int | None
+) -> Loader:
     """Bound an automatic micro-batch by the memory, but keep a batch whole if it fits and a split would change it."""
     network, devices, examples = learner.program.network, learner.devices, loader.examples
     example_bytes = examples.example_bytes + (4 * network.output_size if network else 0)
@@ -183,8 +205,7 @@ def _fitted_to_memory(loader: Loader, learner: Learner, settings: Settings, know
 
     if network and network.rows:
         return loader
-    usual = within(automatic_limit(example_bytes, devices.on_gpu))
-    largest = within(most_that_fit(example_bytes, devices.on_gpu))
+    usual, largest = map(within, micro_batch_limits(devices.hardware, facts, example_bytes))
     with learner.scope():
         if largest.splits_batches or not usual.splits_batches:
             return usual

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tapetrain.base import console, gates, signals, streams
+from tapetrain.base import console, gates, gpus, signals, streams
 from tapetrain.base.channels import Channels
 from tapetrain.base.errors import JobError, first_line, holding_the_model
 from tapetrain.base.folders import FailureFile, Output, OutputBusy
@@ -57,6 +57,11 @@ def run(
         Cluster(hosts or Hosts.from_tf_config() or Hosts()).joined(failure.write) as cluster,
         output.claimed() if cluster.is_first else nullcontext(),
     ):
+        gpus.refuse_a_gpu_that_is_too_new()
+        if settings.deterministic == "true":
+            from tapetrain.keras_compat import op_determinism
+
+            at_the_end.enter_context(op_determinism())
         prepared = prepare(settings, channels, output, cluster, code, fetch)
         at_the_end.callback(prepared.folder.wait_for_upload)  # Also after a failure.
         metrics = _train_and_export(prepared, output, cluster, failure)

@@ -24,7 +24,9 @@ from keras.src.trainers.compile_utils import CompileMetrics
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel as SavedModel
 from tensorflow.python.autograph.core.converter import ConversionOptions
 from tensorflow.python.autograph.impl.api import converted_call
+from tensorflow.python.client.device_lib import list_local_devices
 from tensorflow.python.eager.context import context
+from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import random_ops_util
 
@@ -77,6 +79,11 @@ def patched(target: object, name: str, value: Any, exists: bool = True) -> Itera
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer itself, and all that are nested in it."""
     return list(layer._flatten_layers())
+
+
+def is_stock(layer: keras.Layer) -> bool:
+    """Whether a layer runs only Keras's own code."""
+    return type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.layers.Lambda)
 
 
 def seed_states(layers: list[keras.Layer]) -> list[keras.Variable]:
@@ -293,12 +300,35 @@ def sees_gpu() -> bool:
     return rnn._is_gpu_available()
 
 
-def runs_on_cudnn(layer: keras.Layer) -> bool:
+def gpu_memory_bytes() -> int:
+    """What TensorFlow's allocator may take of the first GPU."""
+    return next(device.memory_limit for device in list_local_devices(context().config) if device.device_type == "GPU")
+
+
+@contextmanager
+def op_determinism() -> Iterator[None]:
+    """As `tf.config.experimental.enable_op_determinism`, which has no public way back."""
+    was_enabled = tf_config.is_op_determinism_enabled()
+    tf_config.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if not was_enabled:
+            tf_config.disable_op_determinism()
+
+
+def is_deterministic() -> bool:
+    return tf_config.is_op_determinism_enabled()
+
+
+def suits_cudnn(layer: keras.Layer) -> bool:
+    """Whether Keras would give this layer to cuDNN, if it found a GPU."""
     if not isinstance(layer, keras.layers.LSTM | keras.layers.GRU) or not layer.use_cudnn or layer.recurrent_dropout:
         return False
     cell = layer.cell
     reset_after = getattr(cell, "reset_after", None)
-    return rnn.cudnn_ok(cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias, reset_after)
+    with patched(rnn, "_is_gpu_available", lambda: True):
+        return rnn.cudnn_ok(cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias, reset_after)
 
 
 def learning_rate_as_given(optimizer: keras.Optimizer) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 import tapetrain
 from tapetrain.base import console, earlier_runs, gates
 from tapetrain.base.folders import Output
+from tapetrain.base.hardware import Hardware
 from tapetrain.base.inputs import by_column, column_inputs
 from tapetrain.base.runtime import keras, tf
 from tapetrain.builtin.rules.rule import Rules
@@ -21,7 +22,7 @@ from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.windows import Windows
-from tapetrain.kernels import fused_layers
+from tapetrain.kernels import library
 from tapetrain.metrics import scores
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
@@ -35,7 +36,9 @@ from tapetrain.report.verdicts import verdicts
 from tapetrain.run import Outcome, Run
 from tapetrain.serving.export import Exporter
 from tapetrain.serving.losses import stored_losses
+from tapetrain.training.execution import FAST_KERNELS, ExecutionPlan, would_gain_from_bfloat16
 from tapetrain.training.hooks import EpochListener, Hook
+from tapetrain.training.runner import Runner
 
 
 class Results:
@@ -145,9 +148,31 @@ def plan_of(run: Run) -> Plan:
             "export": run.served.describe(),
             "monitor": trainer.best.describe(),
             "device": runner.describe_devices(),
-            "recurrent": None if runner.training.xla else fused_layers.describe(learner.layers),
+            "recurrent": _recurrent_note(runner.training.plan),
+            "precision": _precision_note(runner, learner.devices.hardware),
         },
     )
+
+
+def _recurrent_note(plan: ExecutionPlan) -> str | None:
+    """What the LSTM and GRU layers run on. They are named only where they have to do without the fastest kernel."""
+    notes = [kernel if kernel in FAST_KERNELS else f"{name!r} on {kernel}" for name, kernel in plan.recurrent]
+    if notes and plan.native_kernels and plan.xla == "none":
+        if not (loaded := library.load()):
+            return (
+                "standard operations, which are slower: the native kernel is not built. "
+                "Install tapetrain again, on Linux with a C compiler"
+            )
+        notes = [f"{note}, with {loaded.instructions}" if note in FAST_KERNELS else note for note in notes]
+    return "; ".join(dict.fromkeys(notes)) or None
+
+
+def _precision_note(runner: Runner, hardware: Hardware) -> str | None:
+    if runner.training.plan.bfloat16:
+        return "convolutions train in bfloat16; the weights, validation and the export are float32"
+    if would_gain_from_bfloat16(hardware, runner.facts, runner.batching):
+        return "float32; precision=mixed_bfloat16 would train this model faster, with coarser rounding"
+    return None
 
 
 def _head_notes(run: Run, name: str) -> list[str]:

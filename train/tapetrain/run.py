@@ -45,6 +45,7 @@ class Run:
     description: RunDescription
     folder: CheckpointFolder
     first_weights: FirstWeights | None  # Of a model that the job built.
+    backs_up_on_device: bool
     resumed_from_step: int = 0
 
     def checkpoint(self) -> Checkpoint:
@@ -64,7 +65,10 @@ class Run:
 
     def train(self, listeners: Sequence[Hook] = ()) -> None:
         trainer, seconds = self.trainer, self.settings.checkpoint_seconds
-        trainer.train(Checkpointing(self.checkpoint, self.folder, trainer.cluster, seconds, trainer.state), listeners)
+        saving = Checkpointing(
+            self.checkpoint, self.folder, trainer.cluster, seconds, trainer.state, self.backs_up_on_device
+        )
+        trainer.train(saving, listeners)
 
     def train_and_score(self, listeners: Sequence[Hook]) -> Outcome:
         """Train, put the weights to export into the model, and score them on the test data."""

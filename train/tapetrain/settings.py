@@ -281,10 +281,16 @@ class Settings(BaseModel):
     callbacks: Function | None = _setting(
         None, "FILE.py:FUNCTION", "A function that returns a list of Keras callbacks."
     )
-    precision: Word[Literal["float32", "mixed_float16", "mixed_bfloat16"]] = _setting(
-        "float32", "float32, mixed_float16 or mixed_bfloat16", "The type that layers compute in. Sums stay float32."
+    precision: Word[Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]] = _setting(
+        "auto",
+        "auto, float32, mixed_float16 or mixed_bfloat16",
+        "The type that layers compute in. Sums stay float32. "
+        "auto is float32, but trains a built-in model's convolutions in bfloat16 on a GPU that has it.",
     )
     xla: Switch = _setting("auto", "auto, true or false", "Whether XLA compiles the step. auto decides by rule.")
+    deterministic: Word[Literal["false", "true"]] = _setting(
+        "false", "true or false", "Whether runs and resumes are bit for bit on a GPU too, which is slower."
+    )
     check: Word[Literal["full", "quick"]] | None = _setting(
         None,
         "full or quick",

@@ -1,5 +1,6 @@
 """The failures that a user is told about in one message, with no traceback."""
 
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,15 +11,20 @@ from pathlib import Path
 from tapetrain.base.console import shortened
 
 # When cuDNN, XLA's autotuner or a copy to a GPU gets no room, TensorFlow reports only that it failed.
+# A tensor of more than 2^31 values has the same cure.
 _OUT_OF_MEMORY_ON_A_GPU = {
     "InternalError": (
         "Failed to call DoRnnForward",
         "Failed to call DoRnnBackward",
         "Dst tensor is not initialized",
         "Autotuning failed for HLO",
+        "exceed int32 bounds",
     ),
+    "InvalidArgumentError": ("exceed int32 bounds", "too large for int32", "tensor too large"),
     "NotFoundError": ("No algorithm worked", "All configs failed during profiling"),
 }
+# With a GPU, an error that reaches several devices comes as a numbered list.
+_FIRST_OF_SEVERAL = re.compile(r"(?s).*?root error\(s\) found\.\s*\(0\) [A-Z_]+: ")
 
 
 class JobError(Exception):
@@ -44,6 +50,7 @@ def first_line(error: BaseException) -> str:
     text = str(getattr(error, "message", None) or error).replace("\x1b[1m", "").replace("\x1b[0m", "")
     if text.startswith(("Graph execution error", "in user code")):  # The cause comes after the stack.
         text = _last_of_a_stack(text)
+    text = _FIRST_OF_SEVERAL.sub("", text)
     lines = [line.strip() for line in text.splitlines() if "Exception encountered when" not in line]
     cause: list[str] = []
     for line in dropwhile(lambda line: not line, lines):  # Libraries break their sentences over lines.

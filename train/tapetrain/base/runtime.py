@@ -67,7 +67,8 @@ def _out_of_the_collectors_sight() -> Iterator[None]:
             gc.enable()
 
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+# An error that matters also arrives as an exception. The log has pages on those that a job recovers from.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 keep_freed_memory()
 # Signals wait: an exception in the middle of a native import can abort the process.

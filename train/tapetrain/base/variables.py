@@ -1,6 +1,7 @@
 """Read and write the values of a run's variables."""
 
 import ctypes
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,16 +20,22 @@ def values_of(variables: Sequence[Any]) -> list[np.ndarray]:
     return [value_of(variable) for variable in variables]
 
 
-def detach(groups: Collection[list[np.ndarray]]) -> None:
-    """Give the results of `values_of` memory of their own, which unlike TensorFlow's goes back to the system."""
-    if sum(values.nbytes for group in groups for values in group) >= _LARGE_BYTES:
+def snapshot(variables: Sequence[Any]) -> list[Any]:
+    """The variables' values as tensors on their device. Nothing is copied until a variable changes."""
+    return list(map(_read, variables))
+
+
+def detach(groups: Collection[list[Any]]) -> None:
+    """Give snapshots host memory of their own, which unlike TensorFlow's goes back to the system."""
+    if sum(4 * math.prod(values.shape) for group in groups for values in group) >= _LARGE_BYTES:
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc still holds much of the last copy, and what XLA left.
     for group in groups:
         group[:] = map(_own_copy, group)
 
 
-def _own_copy(values: np.ndarray) -> np.ndarray:
+def _own_copy(tensor: Any) -> np.ndarray:
+    values = np.asarray(tensor)
     if values.flags.owndata:
         return values
     # New zeros take no memory, and that is what most of an optimizer's variables start as.
@@ -51,8 +58,9 @@ def preserving(variables: Sequence[Any]) -> Iterator[None]:
             variable.assign(value)
 
 
-def storable(value: np.ndarray) -> np.ndarray:
-    """Convert bfloat16 to float32, since an .npy file cannot hold it."""
+def storable(tensor: Any) -> np.ndarray:
+    """Copy a value to the host if it is not there. bfloat16 becomes float32, since an .npy file cannot hold it."""
+    value = np.asarray(tensor)
     return value.astype(np.float32) if value.dtype.kind == "V" else value
 
 

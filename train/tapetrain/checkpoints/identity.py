@@ -25,7 +25,7 @@ _NOT_COMPARED = {
     *("epochs", "patience", "micro_batch_size", "accumulation_steps", "checkpoint_seconds", "scratch_dir"),
     *("resume", "check", "xla", "model", "batch_size", "input_keys", "label_keys", "weight_key", "task"),
     *("positive_label", "optimizer", "learning_rate", "keep", "monitor", "decay_steps", "callbacks", "verbose"),
-    *("augment", "gate", "ignore_keys", "allow_nan", "allow_inexact_split", "quantiles"),
+    *("augment", "gate", "ignore_keys", "allow_nan", "allow_inexact_split", "quantiles", "deterministic"),
 }
 _SHARDS = "what each host holds (a sharded run resumes only on the same shards)"
 _CHANGES = {"outputs": "the model gives other outputs", "training": "training gives another loss or other gradients"}
@@ -95,6 +95,8 @@ class DataIdentity(BaseModel):
 def _compared(settings: Settings, shuffle: str) -> Config:
     values = settings.model_dump(mode="json") | {"shuffle": shuffle}
     values |= {name: values[name] or 0 for name in AUTO_IS_UNSET}  # Any other value that auto came to is a choice.
+    if settings.precision == "auto":  # It builds the same model, whatever a GPU then trains it in.
+        values["precision"] = "float32"
     return {name: values[name] for name in TABLE if name not in _NOT_COMPARED}
 
 

@@ -1,18 +1,20 @@
-"""What layers need under XLA: a check of an Embedding's tokens, and random numbers that are fast on a CPU."""
+"""What layers need under XLA: a check of an Embedding's tokens, a loop over time, and fast random numbers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tapetrain import keras_compat
 from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import keras, tf
 from tapetrain.kernels import tokens
+from tapetrain.kernels.fused_layers import recurrent_for_xla
 
 
 class CompiledLayers:
     """XLA reads a token past a table's end as another, and drops assertions. So the graph notes it in a variable."""
 
-    def __init__(self, layers: Iterable[keras.Layer]) -> None:
+    def __init__(self, layers: list[keras.Layer]) -> None:
+        self._layers = layers
         self._embeddings = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
         self._unknown_tokens = tf.Variable(tf.zeros(len(self._embeddings), tf.int64), trainable=False)  # 0 for none.
         self._is_in_use = False
@@ -22,6 +24,7 @@ class CompiledLayers:
         self._is_in_use = bool(self._embeddings)
         with ExitStack() as stack:
             stack.enter_context(tokens.checked(self._note))
+            stack.enter_context(recurrent_for_xla(self._layers))
             if not keras_compat.sees_gpu():
                 stack.enter_context(keras_compat.compiling_threefry())
             yield
@@ -36,6 +39,6 @@ class CompiledLayers:
 
     def _note(self, layer: keras.layers.Embedding, unknown: tf.Tensor) -> tf.Operation:
         if keras_compat.in_nested_function():  # The export could reuse such a trace, and lacks the variable.
-            return tf.no_op()
+            return tokens.asserted(layer, unknown)
         is_new = tf.constant([embedding is layer for embedding in self._embeddings]) & (unknown != 0)
         return self._unknown_tokens.assign(tf.where(is_new, unknown, self._unknown_tokens), read_value=False)

@@ -1,7 +1,7 @@
-"""Choose the layers that run on the kernels in native/. An export is traced outside `fused`, and so holds none."""
+"""Choose the kernel that each layer trains on. An export is traced outside these contexts, and so holds none."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from itertools import product
 from typing import Any
@@ -11,29 +11,29 @@ from tapetrain.base.runtime import keras
 from tapetrain.kernels import (
     attention,
     convolution,
+    cudnn,
     dense,
     dropout,
     layer_normalization,
     library,
     normalization,
     recurrent,
-    tokens,
+    recurrent_cell,
+    recurrent_loop,
 )
 
 
 @contextmanager
 def fused(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    layers = list(layers)
+    """Use the CPU's kernels in native/."""
+    layers = list(layers) if _has_native_kernels() else []
     with ExitStack() as stack:
         stack.enter_context(fused_recurrent(layers))
-        if keras_compat.sees_gpu():
-            stack.enter_context(tokens.checked())
-        on_a_cpu = [] if keras_compat.sees_gpu() or not library.load() else layers
-        for layer, kind in product(on_a_cpu, (dropout, normalization, layer_normalization, convolution, dense)):
+        for layer, kind in product(layers, (dropout, normalization, layer_normalization, convolution, dense)):
             if kind.eligible(layer):
                 call = _unless_nested(partial(kind.call, layer, layer.call), layer.call)
                 stack.enter_context(keras_compat.patched(layer, "call", call))
-        for layer in filter(attention.eligible, on_a_cpu):
+        for layer in filter(attention.eligible, layers):
             stack.enter_context(keras_compat.replacing_attention(layer, partial(_attend, layer)))
         yield
 
@@ -42,33 +42,31 @@ def fused(layers: Iterable[keras.Layer]) -> Iterator[None]:
 def fused_recurrent(layers: Iterable[keras.Layer]) -> Iterator[None]:
     """Use the recurrent kernel only. Trials need that, as they replace what Dropout and BatchNormalization do."""
     with ExitStack() as stack:
-        for layer in _recurrent(layers):
-            if not recurrent.obstacle(layer) and library.load():
-                loop = _unless_nested(partial(recurrent.time_loop, layer, layer.inner_loop), layer.inner_loop)
-                stack.enter_context(keras_compat.replacing_time_loop(layer, loop))
+        for layer in recurrent_cell.lstms_and_grus(layers):
+            if not recurrent.obstacle(layer) and _has_native_kernels():
+                stack.enter_context(_looping_with(recurrent.run, layer))
         yield
 
 
-def describe(layers: Iterable[keras.Layer]) -> str | None:
-    """How the LSTM and GRU layers run, for the plan."""
-    found = _recurrent(layers)
-    if not found:
-        return None
-    if not (loaded := library.load()):
-        return (
-            "standard operations, which are slower: the native kernel is not built. "
-            "Install tapetrain again, on Linux with a C compiler"
-        )
-    reasons = {layer.name: recurrent.obstacle(layer) for layer in found}
-    parts = [f"{name!r} on standard operations, for its {reason}" for name, reason in reasons.items() if reason]
-    native = [] if all(reasons.values()) else [f"the native kernel, with {loaded.instructions}"]
-    return "; ".join(native + parts)
+@contextmanager
+def recurrent_for_xla(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """Use the written-out loop where it applies, and Keras's own elsewhere. XLA cannot compile cuDNN's operations."""
+    found = recurrent_cell.lstms_and_grus(layers)
+    with cudnn.switched_off(found), ExitStack() as stack:
+        for layer in found:
+            if not recurrent_cell.obstacle(layer):
+                stack.enter_context(_looping_with(recurrent_loop.run, layer))
+        yield
 
 
-def _recurrent(layers: Iterable[keras.Layer]) -> list[keras.layers.RNN]:
-    """The LSTM and GRU layers. Empty on a GPU, where cuDNN is faster."""
-    found = [layer for layer in layers if isinstance(layer, keras.layers.LSTM | keras.layers.GRU)]
-    return [] if keras_compat.sees_gpu() else found
+def _has_native_kernels() -> bool:
+    return not keras_compat.sees_gpu() and library.load() is not None
+
+
+def _looping_with(loop: recurrent_cell.Loop, layer: keras.layers.RNN) -> AbstractContextManager[None]:
+    stock = layer.inner_loop
+    stand_in = _unless_nested(partial(recurrent_cell.time_loop, loop, layer, stock), stock)
+    return keras_compat.replacing_time_loop(layer, stand_in)
 
 
 def _attend(layer: keras.Layer, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

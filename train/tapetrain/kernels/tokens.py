@@ -10,13 +10,13 @@ from tapetrain.base.runtime import keras, tf
 _STOCK_CALL = keras.layers.Embedding.call
 
 
-def _assert(layer: keras.layers.Embedding, unknown: tf.Tensor) -> tf.Operation:
-    message = f"The layer {layer.name} expects tokens from 0 to {layer.input_dim - 1}, and got one outside that."
-    return tf.raw_ops.Assert(condition=unknown == 0, data=[tf.constant(message)])
+def asserted(layer: keras.layers.Embedding, unknown: tf.Tensor) -> tf.Operation:
+    message = ["the token", unknown, f"is not in [0, {layer.input_dim}), the range of {layer.name!r}"]
+    return tf.raw_ops.Assert(condition=unknown == 0, data=message)
 
 
 @contextmanager
-def checked(report: Callable[[keras.layers.Embedding, tf.Tensor], Any] = _assert) -> Iterator[None]:
+def checked(report: Callable[[keras.layers.Embedding, tf.Tensor], Any] = asserted) -> Iterator[None]:
     """`report` gets a token that the layer's table lacks, or 0."""
 
     def call(layer: keras.layers.Embedding, inputs: Any) -> tf.Tensor:

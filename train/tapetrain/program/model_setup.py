@@ -17,6 +17,7 @@ from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.tasks import infer_heads
+from tapetrain.kernels import cudnn
 from tapetrain.program import loading
 from tapetrain.program.model_card import ModelCard
 from tapetrain.program.network import Network, recurrent_states, stateful_layers
@@ -44,6 +45,8 @@ def build_program(
             model, rules = _users_model(source, spec, settings), {}
             card = ModelCard.of(source, model) if isinstance(source, Path) else ModelCard()
         network = _network(model, data, settings, batching)
+        if cudnn.drop_where_wrong(keras_compat.all_layers(model)):  # Only now is every model built.
+            network = _network(model, data, settings, batching)
     program = replace(bind(model, network, data, settings, card, by_members=callable(source)), rules=rules)
     for name in () if callable(source) else sorted(spec.params.unread):
         console.warn(f"The model never read the setting {MODEL_PREFIX}{name}.")
@@ -107,7 +110,7 @@ def _users_model(source: UsersCode | Path, spec: Spec, settings: Settings) -> ke
 @contextmanager
 def _computing_in(precision: str) -> Iterator[None]:
     previous = keras.config.dtype_policy()
-    if precision != "float32":
+    if precision.startswith("mixed"):
         keras.config.set_dtype_policy(precision)
     try:
         yield
@@ -130,7 +133,8 @@ def _check_tokens(network: Network, data: Data) -> None:
 
 
 def _check_precision(model: keras.Model, precision: str) -> None:
-    if precision != "float32" and all(layer.dtype_policy.name != precision for layer in keras_compat.all_layers(model)):
+    policies = {layer.dtype_policy.name for layer in keras_compat.all_layers(model)}
+    if precision.startswith("mixed") and precision not in policies:
         raise InputError(
             f"precision={precision} applies while a model is built, and no layer of this one uses it. "
             "Pass a function that builds the model."

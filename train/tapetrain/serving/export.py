@@ -195,7 +195,6 @@ class Exporter:
             if is_final and not (self.network.is_random or changes_variables(self.network.infer.graph.as_graph_def())):
                 self.manifest.shares_calls = answers_ignore_each_other(model, self.network.sample)
         self.manifest.write(self._staged)
-        cudnn.check_against_own_loop(self._layers)
         if not self.network.is_random:
             self._compare(served)
         return served

@@ -64,7 +64,7 @@ class Served:
 
     def most_in_a_call(self, input_shapes: Mapping[str, tuple[int, ...]], input_bytes: int, given: int | None) -> int:
         """How many examples one call takes. Outputs count too, since 100,000 classes outweigh most inputs."""
-        return self.rows or given or automatic_limit(input_bytes + self.output_bytes(input_shapes), on_gpu=False)
+        return self.rows or given or automatic_limit(input_bytes + self.output_bytes(input_shapes))
 
     def __call__(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         request = {name: values.astype(self._inputs[name].numpy_dtype, copy=False) for name, values in inputs.items()}

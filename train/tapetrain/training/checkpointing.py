@@ -28,10 +28,13 @@ class Checkpointing(Hook):
         cluster: Cluster,
         seconds: float,
         state: TrainState,
+        on_device: bool,
     ) -> None:
+        """With `on_device`, the copy stays in the device's memory, and so takes no time to make."""
         self._take, self._folder, self._cluster, self._seconds = take, folder, cluster, seconds
         self._saved_at, self._saved_position, self._saved_steps = time.monotonic(), state.position, state.steps
         self._backup: Checkpoint | None = None
+        self._on_device = on_device
 
     @property
     def backup(self) -> Checkpoint:
@@ -93,6 +96,8 @@ class Checkpointing(Hook):
     def _save(self, state: TrainState) -> None:
         if state.position != self._saved_position:
             checkpoint = self._take()
+            for group in checkpoint.variables.values():
+                group[:] = map(np.asarray, group)
             if not _is_finite(checkpoint):
                 raise Diverged(
                     f"After step {state.steps}, a weight is not finite. The learning rate is probably far too high."
@@ -119,7 +124,8 @@ class Checkpointing(Hook):
     def _back_up(self) -> None:
         began = time.monotonic()
         self._backup = self._take()  # Frees the last one before anything is copied, so that there are never two.
-        variables.detach(self._backup.variables.values())
+        if not self._on_device:
+            variables.detach(self._backup.variables.values())
         self._backup_due = began + (time.monotonic() - began) / _TIME_FOR_BACKUPS
 
 

@@ -10,6 +10,7 @@ from tapetrain import keras_compat
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.gpus import gpu_of_host, unusable
+from tapetrain.base.hardware import Gpu, Hardware
 from tapetrain.base.runtime import quietly, tf
 from tapetrain.hosts.addresses import Hosts
 
@@ -18,12 +19,17 @@ from tapetrain.hosts.addresses import Hosts
 class Devices:
     strategy: tf.distribute.Strategy
     local_replicas: range
-    on_gpu: bool
+    on_gpu: bool  # Whether they really are GPUs. What the job chooses follows `hardware`.
+    hardware: Hardware
     description: str
 
     @property
     def replicas(self) -> int:
         return self.strategy.num_replicas_in_sync
+
+    @property
+    def on_one_host(self) -> bool:
+        return len(self.local_replicas) == self.replicas
 
     @property
     def to_prefetch_to(self) -> tuple[str, ...]:
@@ -106,10 +112,20 @@ def find_devices(hosts: Hosts, model_is_built: bool) -> Devices:
                 )
             several = len(local) > 1 and not model_is_built
             strategy = _mirrored(tuple(local)) if several else tf.distribute.get_strategy()
-        tf.transpose([[True]])  # oneDNN logs an error the first time it meets a mask, and works all the same.
+        hardware = find_hardware()
     each = strategy.num_replicas_in_sync // hosts.count
     description = f"{each} x {kind}" + (f" on each of {hosts.count} hosts" if hosts.count > 1 else "")
-    return Devices(strategy, range(hosts.index * each, (hosts.index + 1) * each), bool(gpus), description)
+    return Devices(strategy, range(hosts.index * each, (hosts.index + 1) * each), bool(gpus), hardware, description)
+
+
+@cache
+def find_hardware() -> Hardware:
+    if not (gpus := tf.config.get_visible_devices("GPU")):
+        return Hardware()
+    details = tf.config.experimental.get_device_details(gpus[0])
+    # In whole gigabytes, so that the few megabytes which vary from start to start choose nothing.
+    memory = max(keras_compat.gpu_memory_bytes() // 2**30, 1) * 2**30
+    return Hardware(Gpu(details.get("device_name", "GPU"), memory, details.get("compute_capability", (0, 0))))
 
 
 @cache

@@ -34,6 +34,16 @@ class Measured(NamedTuple):
     measures: Measures[np.ndarray]
     targets: dict[str, np.ndarray]  # Of the heads with predictions.
 
+    @classmethod
+    def of(cls, tables: Measures, schedule: np.ndarray, targets: dict[str, np.ndarray], rows: slice) -> "Measured":
+        """Copy these rows of a replica's tables. `targets` are those of its pack."""
+        places = Place(*schedule[rows].T)
+        measures = tf.nest.map_structure(lambda table: np.asarray(table)[rows], tables)
+        targets = {name: targets[name][places.index_in_pack] for name in measures.predictions}
+        for name, values in measures.predictions.items():  # The graph may have been given longer rows.
+            measures.predictions[name] = values[tuple(map(slice, targets[name].shape[: values.ndim - 1]))]
+        return cls(places, measures, targets)
+
 
 class Measurer:
     def __init__(self, scorer: Scorer, loader: Loader, scored_pass: int) -> None:

@@ -1,13 +1,15 @@
-"""The runner fits the steps to the device: whether XLA compiles them, and a micro-batch that its memory holds."""
+"""The runner traces the steps as the execution plan says, and adapts them if memory runs out or XLA refuses."""
 
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
+from tapetrain import keras_compat
 from tapetrain.base import console, signals
 from tapetrain.base.errors import InputError, JobError, blaming
 from tapetrain.checkpoints.state import TrainState
@@ -15,16 +17,18 @@ from tapetrain.data.examples import Examples
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.hosts.cluster import Cluster
+from tapetrain.kernels import bfloat16, tokens
 from tapetrain.kernels.compiled_layers import CompiledLayers
 from tapetrain.kernels.fused_layers import fused
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.program.network import stateful_layers
 from tapetrain.settings import Settings
-from tapetrain.training import compiling
-from tapetrain.training.graph_loop import CallOptions
+from tapetrain.training.execution import ExecutionPlan, ModelFacts, Workload, plan_execution
+from tapetrain.training.graph_loop import CallOptions, NotCompilable
+from tapetrain.training.host_stage import HostStage
 from tapetrain.training.splitting import checked_split
-from tapetrain.training.step_runner import NotCompilable, OutOfMemory, StepRunner
+from tapetrain.training.step_runner import OutOfMemory, StepRunner
 from tapetrain.training.steps.learner import Learner
 from tapetrain.training.steps.step import Step
 from tapetrain.training.steps.tracing import short_batch_refusal
@@ -37,6 +41,7 @@ class Runner:
     def __init__(
         self,
         learner: Learner,
+        facts: ModelFacts,
         loader: Loader,
         scorer: Scorer,
         cluster: Cluster,
@@ -48,9 +53,11 @@ class Runner:
         self._learner, self.loader, self._scorer = learner, loader, scorer
         self._model, self._devices, self._cluster = learner.program.model, learner.devices, cluster
         self._every_step, self._every_test_step = every_step, every_test_step
-        self._xla_setting, self._may_halve = settings.xla, settings.micro_batch_size == "auto"
+        self.facts, self._may_halve = facts, settings.micro_batch_size == "auto"
         self._evaluations: dict[str, tuple[StepRunner, Iterator[int]]] = {}
         self._settings, self._of_full_batches = settings, set[str]()
+        if keras_compat.is_deterministic():  # The user's own code may have asked TensorFlow for that.
+            self._settings = settings.model_copy(update={"deterministic": "true"})
         with self._devices.scope():
             self._compilable = CompiledLayers(learner.layers)
         self.split_note = self._checked_split()
@@ -113,7 +120,7 @@ class Runner:
         shown = [0, 0]  # How many steps the listeners have seen begin and end; a retry starts from the first.
         while True:
             if split not in self._evaluations:
-                traced = self._traced_for_evaluation(loader)
+                traced = self._traced_for_evaluation(loader, split)
                 self._evaluations[split] = traced, count()  # Every epoch of the stream has the same order.
             evaluation, epochs = self._evaluations[split]
             try:
@@ -151,6 +158,8 @@ class Runner:
 
     def added_up(self, sums: MetricSums) -> MetricSums:
         """The sums of all hosts, with those of the model's own metrics."""
+        for runner in self._step_runners:
+            runner.counter.wait()
         own = replace(sums, model_metrics=self._scorer.own.read())
         return MetricSums.from_arrays(self._cluster.add_up(own.arrays()))
 
@@ -160,8 +169,12 @@ class Runner:
 
     def close(self) -> None:
         """Stop reading ahead."""
-        for runner in (self.training, *(evaluation for evaluation, _ in self._evaluations.values())):
-            runner.stream.close()
+        for runner in self._step_runners:
+            runner.close()
+
+    @property
+    def _step_runners(self) -> list[StepRunner]:
+        return [self.training, *(evaluation for evaluation, _ in self._evaluations.values())]
 
     def _checked_split(self) -> str | None:
         with self._learner.scope():
@@ -175,44 +188,69 @@ class Runner:
         console.say(f"Out of memory: going on with {self.batching}{f'; {note}' if note else ''}.")
 
     def _traced_for_training(self) -> StepRunner:
+        loader, batching = self.loader, self.loader.batching
         with self._learner.scope():
-            step = self._learner.for_training(self.loader)
-        loader, xla = self.loader, self._xla_setting == "true"
-        xla |= self._xla_setting == "auto" and compiling.repays(self._learner, loader, step)
+            step = self._learner.for_training(loader)
+        plan = self._plan(step, loader, self._likely_epochs, training=True)
         accumulates = loader.splits_batches or self._devices.replicas > 1 or self._every_step
-        slots = loader.batching.accumulation_steps if compiling.has_one_shape(loader, step) else None
-        with self._learner.tracing_training(accumulates, xla, slots):
-            return self._traced(step, loader, xla, self._every_step)
+        has_one_shape = not loader.examples.ragged and batching.even and batching.replicas == 1 and step.passes == 1
+        with self._learner.tracing_training(accumulates, plan.xla != "none", batching if has_one_shape else None):
+            return self._traced(step, loader, plan, training=True)
 
-    def _traced_for_evaluation(self, loader: Loader) -> StepRunner:
+    def _traced_for_evaluation(self, loader: Loader, split: str) -> StepRunner:
         with self._learner.scope():
             step = self._learner.for_evaluation(loader)
-        return self._traced(step, loader, self._xla_setting == "true", self._every_test_step)
+        epochs = self._likely_epochs if split.startswith("validation") else 1
+        return self._traced(step, loader, self._plan(step, loader, epochs, training=False), training=False)
 
-    def _traced(self, step: Step, loader: Loader, xla: bool, every_step: bool) -> StepRunner:
-        has_one_shape = compiling.has_one_shape(loader, step)
-        options = CallOptions(
-            xla=xla,
-            xla_for_other_sizes=self._xla_setting == "true",
-            compiled_size=loader.batching.largest_micro_batch if xla and has_one_shape else None,
-            one_step_per_call=every_step,
-            static_sizes=self._learner.program.follows_fit or self._is_stateful,
+    @property
+    def _likely_epochs(self) -> int:
+        epochs, patience = self._settings.epochs, self._settings.patience
+        return epochs if patience is None else min(epochs, 3 * (patience + 1))
+
+    def _plan(self, step: Step, loader: Loader, epochs: int, training: bool) -> ExecutionPlan:
+        work = Workload(
+            batching=loader.batching,
+            example_bytes=loader.examples.example_bytes,
+            epochs=epochs,
+            training=training,
+            passes=step.passes,
+            shapes="many" if loader.splits_by_shape else "padded" if loader.examples.ragged else "one",
+            step_suits_xla=step.suits_xla,
         )
-        with (
-            blaming("The model or its loss cannot run on a batch"),
-            self._compilable.traced() if xla else fused(self._learner.layers),
-            self._learner.tracing_model(),
-        ):
-            return StepRunner(step, loader, self._scorer, self._devices, self._cluster, options)
+        return plan_execution(self._devices.hardware, self.facts, work, self._settings)
+
+    def _traced(self, step: Step, loader: Loader, plan: ExecutionPlan, training: bool) -> StepRunner:
+        options = CallOptions(
+            one_step_per_call=self._every_step if training else self._every_test_step,
+            static_sizes=self._learner.program.follows_fit or self._is_stateful,
+            kernels=partial(self._with_kernels, plan),
+        )
+        with blaming("The model or its loss cannot run on a batch"), self._learner.tracing_model():
+            with self._learner.scope():
+                host_stage = None if plan.xla == "none" else HostStage.of(self._learner, loader.format, training)
+            return StepRunner(step, loader, plan, host_stage, self._scorer, self._devices, self._cluster, options)
+
+    @contextmanager
+    def _with_kernels(self, plan: ExecutionPlan, compiled: bool) -> Iterator[None]:
+        layers = self._learner.layers
+        with ExitStack() as stack:
+            if plan.bfloat16:
+                stack.enter_context(bfloat16.convolutions(layers))
+            if compiled:
+                stack.enter_context(self._compilable.traced())
+            else:
+                stack.enter_context(fused(layers) if plan.native_kernels else tokens.checked())
+            yield
 
     @property
     def _is_stateful(self) -> bool:
         return bool(stateful_layers(self._model))
 
     def _adapted(self, failed: StepRunner, loader: Loader, trouble: OutOfMemory | NotCompilable) -> Loader:
-        failed.stream.close()
+        failed.close()
         if isinstance(trouble, NotCompilable):
-            self._xla_setting = "false"
+            self._settings = self._settings.model_copy(update={"xla": "false"})
             console.say(f"XLA cannot compile this model, so it runs without ({trouble}).")
             return loader
         size = failed.batching.largest_micro_batch

@@ -118,7 +118,7 @@ class Trainer:
         for hook in self.hooks:
             hook.before_saving(self.state)
         state = self.state.with_sums(self.runner.added_up(self.state.sums))
-        values = {name: variables.values_of(group) for name, group in self.learner.update.saved_variables().items()}
+        values = {name: variables.snapshot(group) for name, group in self.learner.update.saved_variables().items()}
         return Checkpoint(description, state, values)
 
     def restore(self, checkpoint: Checkpoint) -> None:

@@ -1,5 +1,6 @@
 """The form of a batch: how examples become the arrays that a model and its loss take."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -30,6 +31,11 @@ class BatchFormat:
     def input_dtype(self, name: str) -> np.dtype:
         described = self.inputs[name]
         return np.dtype("float32") if self.padding and None in described.shape else described.numpy_dtype
+
+    def length_of(self, shapes: Mapping[str, Iterable[int]]) -> int:
+        """Given each input's shape for one example, the longest of the axes whose size may vary."""
+        sizes = (pair for name, shape in shapes.items() for pair in zip(shape, self.inputs[name].shape, strict=True))
+        return max((size for size, declared in sizes if declared is None), default=0)
 
     def read(self, examples: Examples, rows: np.ndarray) -> Batch[np.ndarray]:
         return self.encode(self.take(examples, rows))

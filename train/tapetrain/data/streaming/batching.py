@@ -43,6 +43,14 @@ class Batching:
     def largest_micro_batch(self) -> int:
         return math.ceil(self.largest_part / self.accumulation_steps)
 
+    @cached_property
+    def usual_sizes(self) -> frozenset[int]:
+        """The sizes of a full batch's micro-batches. With shards they vary a little, so a few batches are looked at."""
+        steps = range(0, min(self.examples // self.batch_size, 8) * self.updates_per_batch, self.updates_per_batch)
+        parts = {len(self.part_of(step, replica)[1]) for step in steps for replica in range(self.replicas)}
+        counts = [(size, math.ceil(size / self.micro_batch_size)) for size in parts if size]
+        return frozenset(rounded(size / count) for size, count in counts for rounded in (math.floor, math.ceil))
+
     @property
     def splits(self) -> bool:
         """Whether a batch may be split. On several devices it always may, even if one host has most shards."""
@@ -139,11 +147,11 @@ def plan_batching(
     return Batching(examples, min(batch, examples), micro, replicas, settings.updates_per_batch, shards, drops)
 
 
-def automatic_limit(example_bytes: int, on_gpu: bool) -> int:
-    """Bound micro_batch_size=auto by the host's memory: when that runs out, the kernel kills the process."""
+def automatic_limit(example_bytes: int) -> int:
+    """Bound a micro-batch on a CPU by the host's memory: when that runs out, the kernel kills the process."""
     modest = min(max(2**23 // example_bytes, DEFAULT_BATCH_SIZE), 4096)
-    return most_that_fit(example_bytes, on_gpu) if on_gpu else min(modest, most_that_fit(example_bytes, on_gpu))
+    return min(modest, most_that_fit(example_bytes))
 
 
-def most_that_fit(example_bytes: int, on_gpu: bool) -> int:
-    return max((2**29 if on_gpu else 2**27) // example_bytes, 1)
+def most_that_fit(example_bytes: int) -> int:
+    return max(2**27 // example_bytes, 1)

@@ -16,11 +16,13 @@ from tapetrain.data.streaming.batching import Batching, cut
 from tapetrain.data.streaming.buffers import Buffers, needs_buffers
 
 _MOST_GROUPED = 8192  # Examples that are sorted by shape at once.
+_SAMPLED_MICRO_BATCHES, _SHARE_OF_USUAL_LENGTH = 200, 0.98
 
 
 class MicroBatch(NamedTuple):
     positions: range | tuple[int, ...]  # In the epoch; with shards, in this host's part of it.
     shapes: tuple[int, ...] = ()  # Where sizes vary: the shapes of its arrays, end to end.
+    length: int = 0  # Where examples are padded: that of the longest.
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,18 @@ class Loader:
             cures.append("A local SSD is faster")
         return ". ".join(cures)
 
+    def padded_length(self, for_all: bool) -> int | None:
+        """One length to pad all micro-batches to, or all but the longest few. None unless examples are padded."""
+        examples = self.examples
+        if not examples.ragged or self.splits_by_shape:
+            return None
+        if for_all:
+            return self.format.length_of({name: column.largest for name, column in examples.inputs.items()})
+        positions = np.arange(_SAMPLED_MICRO_BATCHES * self.batching.largest_micro_batch) % len(examples)
+        rows = examples.rows(Order(len(examples), "rows").examples(0, positions))
+        lengths = [self._longest(some) for some in np.split(rows, _SAMPLED_MICRO_BATCHES)]
+        return int(np.quantile(lengths, _SHARE_OF_USUAL_LENGTH, method="higher"))
+
     def for_evaluation(self, examples: Examples, drop_remainder: bool = False) -> "Loader":
         """Make a loader for evaluation. It keeps the batch size, as `fit` does: a loss may compare examples."""
         batch_size, most = min(self.batching.batch_size, len(examples)), self.batching.largest_micro_batch
@@ -121,13 +135,15 @@ class Loader:
                 yield from self._by_shape(epoch, positions)
         elif self.examples.ragged:
             for positions in cut(own, most):
-                yield MicroBatch(positions, tuple(self._shapes(epoch, positions).max(axis=0).tolist()))
+                rows = self.rows(epoch, np.arange(positions.start, positions.stop))
+                yield MicroBatch(positions, tuple(self._shapes(rows).max(axis=0).tolist()), self._longest(rows))
         else:
             yield from [MicroBatch(own)] if 0 < len(own) <= most else map(MicroBatch, cut(own, most))
 
     def _by_shape(self, epoch: int, positions: range) -> Iterator[MicroBatch]:
         groups: dict[tuple[int, ...], list[int]] = {}
-        for position, shapes in zip(positions, self._shapes(epoch, positions).tolist(), strict=True):
+        rows = self.rows(epoch, np.arange(positions.start, positions.stop))
+        for position, shapes in zip(positions, self._shapes(rows).tolist(), strict=True):
             groups.setdefault(tuple(shapes), []).append(position)
         for shapes, group in groups.items():
             for places in cut(range(len(group)), self.batching.micro_batch_size):
@@ -136,6 +152,9 @@ class Loader:
     def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return self._direct.rows(epoch, positions)
 
-    def _shapes(self, epoch: int, positions: range) -> np.ndarray:
-        rows = self.rows(epoch, np.arange(positions.start, positions.stop))
+    def _shapes(self, rows: np.ndarray) -> np.ndarray:
         return np.hstack([column.shapes(rows) for column in self.examples.columns])
+
+    def _longest(self, rows: np.ndarray) -> int:
+        inputs = self.examples.inputs
+        return self.format.length_of({name: inputs[name].shapes(rows).max(axis=0).tolist() for name in inputs})

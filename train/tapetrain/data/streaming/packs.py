@@ -23,6 +23,7 @@ PACK_BYTES = 2**22
 RESIDENT_BYTES = 2**28  # A batch that is used again stays in one pack, on the device, up to this size.
 LONGEST_SCHEDULE = 1024
 MOST_AUGMENTED = 2048  # Examples in a pack. The first step and a stop both wait for one.
+_MOST_PADDED_STEPS = 32  # In a pack for XLA. One of another shape ends it early, and it is then filled up.
 
 
 class Place(NamedTuple, Generic[T]):
@@ -46,7 +47,6 @@ class Pack(NamedTuple, Generic[T]):
 
 Run = tuple[MicroBatch | None, Place]
 _WAIT: Run = None, Place(*[0] * len(Place._fields))
-_FILLING = -1  # Marks the rows that only pad a schedule.
 
 
 @dataclass
@@ -67,7 +67,9 @@ class Packer:
     passes: int = 1
     replicas: range = range(1)  # Those on this host.
     pass_by_pass: bool = False  # Whether a pack must end where a pass does.
-    fixed_shapes: bool = False  # XLA compiles anew for every shape, so packs are filled up to one.
+    fixed_shapes: bool = False  # For XLA: whether all micro-batches of a pack must have one size.
+    pack_bytes: int = PACK_BYTES
+    length: int | None = None  # Micro-batches up to this length share a pack, since all will be padded to it.
 
     def readers(self) -> list[Reader]:
         """Make one reader per replica. Keep them across epochs: each begins to read the next epoch early."""
@@ -122,39 +124,38 @@ class Packer:
             yield tuple(map(self._read, drafts, reads))
 
     def _has_room(self, draft: _Draft, run: Run) -> bool:
-        (most_held, most_runs), (micro, place) = self._limits, run
+        (most_held, most_runs), (micro, place) = self.limits, run
         if len(draft.schedule) == most_runs:
             return False
         if micro is None or not draft.held:
             return True
         first = next(iter(draft.held))
-        alike = micro.shapes == first.shapes and not (self.fixed_shapes and place.size != len(first.positions))
+        are_padded_alike = self.length is not None and max(micro.length, first.length) <= self.length
+        alike = (are_padded_alike or micro.shapes == first.shapes) and not (
+            self.fixed_shapes and place.size != len(first.positions)
+        )
         return alike and (len(draft.held) < most_held or micro in draft.held)
 
     def _read(self, draft: _Draft, read: Read) -> Pack:
         arrays = _stacked(list(draft.held), read) if draft.held else self._unused_example
-        schedule = np.array(draft.schedule, np.int64)
-        if not self.fixed_shapes:
-            return Pack(arrays, schedule)
-        most_held, most_runs = self._limits
-        return Pack(map_batches(partial(_filled, most_held, 0), arrays), _filled(most_runs, _FILLING, schedule))
+        return Pack(arrays, np.array(draft.schedule, np.int64))
 
     @cached_property
-    def _limits(self) -> tuple[int, int]:
+    def limits(self) -> tuple[int, int]:
         """The most micro-batches in a pack, and the most rows in its schedule."""
         batching, examples = self.loader.batching, self.loader.examples
         rows, repeats = batching.largest_micro_batch, batching.updates_per_batch * self.passes
         per_step, micro_batch_bytes = batching.accumulation_steps, rows * examples.example_bytes
-        held = max(PACK_BYTES // micro_batch_bytes, 1)
+        held = max(self.pack_bytes // micro_batch_bytes, 1)
         if self.loader.augmentation:
             held = min(held, max(MOST_AUGMENTED // rows, 1))
         if repeats > 1 and micro_batch_bytes * per_step <= RESIDENT_BYTES:
             held = max(held // per_step, 1) * per_step
         if self.fixed_shapes:
             steps = batching.examples // batching.batch_size if batching.even and not self.pass_by_pass else 1
-            held = min(held, per_step * steps)
+            held = min(held, per_step * (min(steps, _MOST_PADDED_STEPS) if examples.ragged else steps))
         outputs = max(sum(predictions_per_micro_batch(self.loader).values()), rows)
-        runs = max(min(held * repeats, LONGEST_SCHEDULE, PACK_BYTES // (4 * outputs)), 1)
+        runs = max(min(held * repeats, LONGEST_SCHEDULE, self.pack_bytes // (4 * outputs)), 1)
         return min(held, runs), runs
 
     @cached_property
@@ -171,10 +172,6 @@ def predictions_per_micro_batch(loader: Loader) -> dict[str, int]:
         name: rows * head.units * math.prod(labels[name].largest[: len(head.positions)])
         for name, head in loader.format.scored_heads.items()
     }
-
-
-def without_filling(schedule: np.ndarray) -> np.ndarray:
-    return schedule[Place(*schedule.T).size != _FILLING]
 
 
 def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
@@ -197,9 +194,3 @@ def _stacked(micros: list[MicroBatch], read: Read) -> Batch[np.ndarray]:
     else:
         positions = np.array([np.take(micro.positions, row) for micro, row in zip(micros, places, strict=True)])
     return map_batches(lambda rows: rows.reshape(*places.shape, *rows.shape[1:]), read(positions.ravel()))
-
-
-def _filled(length: int, value: int, array: np.ndarray) -> np.ndarray:
-    if len(array) == length:
-        return array
-    return np.concatenate([array, np.full((length - len(array), *array.shape[1:]), value, array.dtype)])

@@ -1,6 +1,7 @@
 """The tf.data side: a generator of packs, read ahead on another thread."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from tapetrain.base import signals
-from tapetrain.base.inputs import Batch, Shape, map_batches
+from tapetrain.base.inputs import Batch, Shape
 from tapetrain.base.runtime import keep_freed_memory, tf
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.packs import Pack, Packer, Place, with_last
 
 _READ_AHEAD = 3
-Element = tuple[tuple[Pack, ...], bool, bool]  # A pack for each replica; whether they end a pass, and an epoch.
+_PREPARED_AHEAD = 2
+Prepare = Callable[[tuple[Pack, ...]], Any]
+Element = tuple[Any, bool, bool]  # The replicas' prepared packs; whether they end a pass, and an epoch.
 
 
 def batch_spec(format: BatchFormat, leading: Shape = (None,)) -> Batch[tf.TensorSpec]:
@@ -36,15 +39,18 @@ def batch_spec(format: BatchFormat, leading: Shape = (None,)) -> Batch[tf.Tensor
     )
 
 
+def pack_spec(format: BatchFormat) -> Pack[tf.TensorSpec]:
+    return Pack(batch_spec(format, (None, None)), tf.TensorSpec((None, len(Place._fields)), tf.int64))
+
+
 class Stream:
     """Gives each epoch's packs as tensors. It reads on into the next epoch, so only the first starts by waiting."""
 
-    def __init__(self, packer: Packer, devices: tuple[str, ...] = ()) -> None:
-        """If there are `devices`, one for each replica, the next pack is copied to them while the last one runs."""
+    def __init__(self, packer: Packer, prepare: Prepare = tuple, in_thread: bool = False) -> None:
+        """`prepare` gets the replicas' packs. With `in_thread`, it works on the next ones while the last ones run."""
         self.waited = 0.0
-        schedule = tf.TensorSpec((None, len(Place._fields)), tf.int64)
-        self.spec = (Pack(batch_spec(packer.loader.format, (None, None)), schedule),) * len(packer.replicas)
-        self._packer, self._devices = packer, devices
+        self._spec = (pack_spec(packer.loader.format),) * len(packer.replicas)
+        self._packer, self._prepare, self._in_thread = packer, prepare, in_thread
         self._may_stall = not packer.loader.examples.in_memory or packer.loader.augmentation is not None
         self._iterator: Iterator[Element] = iter(())
         self._stands_at: tuple[int, int] | None = None  # The epoch and the step that the iterator gives next.
@@ -59,18 +65,18 @@ class Stream:
             except Exception as error:  # tf.data would bury it in an UnknownError.
                 errors.append(error)
 
-        element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self.spec))  # Nested costs half as much again.
+        element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._spec))  # Nested costs half as much again.
         self._dataset = read_ahead(generate, element).with_options(_plain_options())
 
-    def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[tuple[Pack, ...], bool]]:
-        """Give what `Packer.of_epoch` gives, as tensors."""
+    def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[Any, bool]]:
+        """Give what `Packer.of_epoch` gives, as tensors that have been prepared."""
         asked, last = time.monotonic(), False
         if self._stands_at != (epoch, first_step):
             self.close()
             self._sources.append(_endless(self._packer, epoch, first_step))
-            self._iterator = _unflattened(iter(self._dataset), self.spec)
-            if self._devices:
-                self._iterator = _prefetched(self._iterator, self._devices)
+            self._iterator = _prepared(iter(self._dataset), self._spec, self._prepare)
+            if self._in_thread:
+                self._iterator = _prefetched(self._iterator)
         while not last:
             if (element := self._next()) is None:
                 raise self._errors.pop()
@@ -100,30 +106,21 @@ def _endless(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tupl
             yield np.array([ends_pass, last]), *tf.nest.flatten(packs)
 
 
-def _unflattened(elements: Iterator[Any], spec: tuple[Pack, ...]) -> Iterator[Element]:
+def _prepared(elements: Iterator[Any], spec: tuple[Pack, ...], prepare: Prepare) -> Iterator[Element]:
     for ends, *tensors in elements:
         ends_pass, ends_epoch = ends.numpy().tolist()
-        yield tf.nest.pack_sequence_as(spec, tensors), ends_pass, ends_epoch
+        yield prepare(tf.nest.pack_sequence_as(spec, tensors)), ends_pass, ends_epoch
 
 
-def _prefetched(elements: Iterator[Element], devices: tuple[str, ...]) -> Iterator[Element]:
-    """Copy each pack to its device early. prefetch_to_device serves only one, and would move the schedule too."""
-
-    def copied(pack: Pack, device: str) -> Pack:
-        with tf.device(device):
-            return pack._replace(micro_batches=map_batches(tf.identity, pack.micro_batches))
-
-    def fetch() -> Element | None:
-        if (element := next(elements, None)) is None:
-            return None
-        packs, ends_pass, ends_epoch = element
-        return tuple(map(copied, packs, devices)), ends_pass, ends_epoch
-
-    with ThreadPoolExecutor(1, "prefetch") as thread:
-        coming = thread.submit(fetch)
-        while element := coming.result():
-            coming = thread.submit(fetch)
+def _prefetched(elements: Iterator[Element]) -> Iterator[Element]:
+    thread = ThreadPoolExecutor(1, "prefetch")
+    try:
+        coming = deque(thread.submit(next, elements, None) for _ in range(_PREPARED_AHEAD))
+        while element := coming.popleft().result():
+            coming.append(thread.submit(next, elements, None))
             yield element
+    finally:
+        thread.shutdown(cancel_futures=True)
 
 
 def read_ahead(generate: Callable[[], Iterator[Any]], element: tuple[Any, ...]) -> tf.data.Dataset:

@@ -10,7 +10,7 @@ from tapetrain.program.losses import with_gradient_of
 from tapetrain.program.objective import Objective, Outputs, Result, Tensors, fraction_of
 from tapetrain.program.overrides import weighting_trackers
 from tapetrain.training.devices import is_first_replica, sum_over_replicas
-from tapetrain.training.steps.step import set_to_zero, zero_variable
+from tapetrain.training.steps.step import rows_in_batch, set_to_zero, zero_variable
 from tapetrain.training.steps.update import Update
 
 
@@ -42,6 +42,7 @@ class TwoPassLoss(BatchLoss):
     """A loss that needs a first pass, in which `look` runs on each micro-batch. `settle` runs once after it."""
 
     variables: list[tf.Variable]
+    suits_xla = True
 
     def look(self, batch: Batch, place: Place) -> None:
         raise NotImplementedError
@@ -94,6 +95,7 @@ class WholeBatchLoss(TwoPassLoss):
         """`update` is None in evaluation. `even` tells that every batch has all `rows` examples."""
         super().__init__(objective, update is not None, repeats)
         self._update, self._rows, self._even, (batch, outputs) = update, rows, even, sample
+        self.suits_xla = even  # Else the shapes in `settle` depend on a value.
 
         def room_for(tensor: tf.Tensor) -> tf.Variable:
             return zero_variable((rows, *tensor.shape[1:]), tf.float32 if tensor.dtype.is_floating else tf.float64)
@@ -113,7 +115,7 @@ class WholeBatchLoss(TwoPassLoss):
         self._activations: dict[str, Callable] = {}
 
     def look(self, batch: Batch, place: Place) -> None:
-        fraction, rows = fraction_of(batch, place.batch_size), place.offset + tf.range(place.size)
+        fraction, rows = fraction_of(batch, place.batch_size), rows_in_batch(batch, place)
         outputs = self.objective.forward(batch, self.training, fraction)
 
         def keep(variable: tf.Variable, values: tf.Tensor) -> None:
@@ -153,7 +155,7 @@ class WholeBatchLoss(TwoPassLoss):
             self._update.add([None if grad is None else tf.convert_to_tensor(grad) * scale for grad in of_weights])
 
     def __call__(self, batch: Batch, place: Place) -> Result:
-        fraction, rows = fraction_of(batch, place.batch_size), place.offset + tf.range(place.size)
+        fraction, rows = fraction_of(batch, place.batch_size), rows_in_batch(batch, place)
         with weighting_trackers(self.objective.model, fraction):
             outputs = self.objective.forward(batch, self.training, fraction)
         # A number whose gradient with respect to each output is the one that the whole batch's loss has.

@@ -30,7 +30,6 @@ _FORMS = {"named": "by name", "grouped": "as tuples of inputs and of labels", "f
 
 class CustomStepLearner(Learner):
     update: CustomUpdate
-    may_use_xla = False
 
     def __init__(
         self, program: Program, metrics: ModelMetrics, loader: Loader, devices: Devices, seed: int, tests: bool
@@ -70,6 +69,12 @@ class CustomStepLearner(Learner):
         if loader.splits_batches:
             self._caller.sums = self._effects.sums
         return (SplitCustomStep if loader.splits_batches else AsWrittenStep)(self._caller, self.update, self.metrics)
+
+    def run_model(self, batch: Batch, training: bool) -> None:
+        if training:
+            self._caller.train(batch, 1.0, on_apply=lambda _: None)
+        else:
+            self._caller.test(batch, 1.0)
 
     def for_evaluation(self, loader: Loader) -> Step:
         return CustomTestStep(self._caller, self.metrics, self.update.forward_state, self.devices, loader.batching)

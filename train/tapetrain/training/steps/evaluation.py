@@ -25,11 +25,11 @@ class EvaluationStep(Step):
         self._batches = batching.steps_per_epoch
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> Result | None:
-        with self.same_forward_pass(place):
+        with self.same_forward_pass(batch, place):
             return self.loss(batch, place)
 
     @contextmanager
-    def same_forward_pass(self, place: Place) -> Iterator[None]:
+    def same_forward_pass(self, batch: Batch, place: Place) -> Iterator[None]:
         # A model that samples outside training too, as a VAE does, draws the same numbers after every epoch.
         self.forward_state.seed(-1 - place.step % self._batches, place.number)
         yield

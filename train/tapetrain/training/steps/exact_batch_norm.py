@@ -22,7 +22,7 @@ from tapetrain.program.objective import Result
 from tapetrain.training.devices import sum_over_replicas
 from tapetrain.training.steps.batch_loss import BatchLoss
 from tapetrain.training.steps.plain import PlainStep
-from tapetrain.training.steps.step import set_to_zero, zero_variable
+from tapetrain.training.steps.step import rows_in_batch, set_to_zero, zero_variable
 from tapetrain.training.steps.update import Update
 
 
@@ -91,18 +91,19 @@ class ExactBatchNormStep(PlainStep):
         self.passes, self.scored_pass = 2 * len(self.uses) + 1, len(self.uses)
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> Result | None:
+        rows = rows_in_batch(batch, place)
         if pass_index == self.scored_pass:
             self.forward_state.begin(place)
-            given = self._given(len(self.uses), place)
+            given = self._given(len(self.uses), rows)
             with self._normalising_with(given):
                 result, gradients = self.add_gradients(batch, place, also_of=given)
-            self._add_to_uses(gradients, place)
+            self._add_to_uses(gradients, rows)
             return result
         self.forward_state.seed(place.step, place.number)  # The same seeds in every pass, and so the same dropout.
         if pass_index < self.scored_pass:
-            self._gather(pass_index, self._run_up_to(batch, self._given(pass_index, place)), place)
+            self._gather(pass_index, self._run_up_to(batch, self._given(pass_index, rows)), rows)
         else:
-            self._send_back(self.passes - 1 - pass_index, batch, place)
+            self._send_back(self.passes - 1 - pass_index, batch, rows)
         return None
 
     def end_pass(self, pass_index: int) -> None:
@@ -113,8 +114,9 @@ class ExactBatchNormStep(PlainStep):
             devices.run(self.uses[self.passes - 2 - pass_index].merge_gradients)
 
     @contextmanager
-    def same_forward_pass(self, place: Place) -> Iterator[None]:
-        with super().same_forward_pass(place), self._normalising_with(self._given(len(self.uses), place)):
+    def same_forward_pass(self, batch: Batch, place: Place) -> Iterator[None]:
+        given = self._given(len(self.uses), rows_in_batch(batch, place))
+        with super().same_forward_pass(batch, place), self._normalising_with(given):
             yield
 
     def apply(self) -> tf.Tensor:
@@ -137,27 +139,27 @@ class ExactBatchNormStep(PlainStep):
     def _clear(self) -> None:
         set_to_zero(total for use in self.uses for total in use.sums)
 
-    def _given(self, uses: int, place: Place) -> list[_Given]:
+    def _given(self, uses: int, rows: tf.Tensor) -> list[_Given]:
         return [_Given(*use.statistics()) for use in self.uses[:uses]]
 
-    def _gather(self, index: int, reached: _Reached, place: Place) -> None:
+    def _gather(self, index: int, reached: _Reached, rows: tf.Tensor) -> None:
         self.uses[index].gather(reached)
 
-    def _send_back(self, index: int, batch: Batch, place: Place) -> None:
-        given = self._given(index, place)
+    def _send_back(self, index: int, batch: Batch, rows: tf.Tensor) -> None:
+        given = self._given(index, rows)
         with tf.GradientTape() as tape:
             tape.watch(given)
             reached = self._run_up_to(batch, given)
-        of_inputs = self._gradient_of_inputs(index, reached, place)
+        of_inputs = self._gradient_of_inputs(index, reached, rows)
         of_weights, of_given = tape.gradient(reached.inputs, (self.update.variables, given), of_inputs)
         self.update.add(of_weights)
-        self._add_to_uses(of_given, place)
+        self._add_to_uses(of_given, rows)
 
-    def _gradient_of_inputs(self, index: int, reached: _Reached, place: Place) -> tf.Tensor:
+    def _gradient_of_inputs(self, index: int, reached: _Reached, rows: tf.Tensor) -> tf.Tensor:
         """The part of that gradient which no pass has sent back yet."""
         return self.uses[index].through_statistics(reached)
 
-    def _add_to_uses(self, gradients: list[_Given], place: Place) -> None:
+    def _add_to_uses(self, gradients: list[_Given], rows: tf.Tensor) -> None:
         for use, of_given in zip(self.uses, gradients, strict=False):
             for total, gradient in ((use.mean_gradient, of_given.mean), (use.variance_gradient, of_given.variance)):
                 if gradient is not None:
@@ -204,23 +206,23 @@ class KeptInputsStep(ExactBatchNormStep):
         super().__init__(loss, update, layers)
         self._inputs, self._gradients = ([zero_variable(shape) for shape in shapes] for _ in range(2))
 
-    def _given(self, uses: int, place: Place) -> list[_Given]:
-        pairs = zip(super()._given(uses, place), self._inputs, strict=False)
-        return [given._replace(inputs=(tf.gather(kept, _rows(place)),)) for given, kept in pairs]
+    def _given(self, uses: int, rows: tf.Tensor) -> list[_Given]:
+        pairs = zip(super()._given(uses, rows), self._inputs, strict=False)
+        return [given._replace(inputs=(tf.gather(kept, rows),)) for given, kept in pairs]
 
-    def _gather(self, index: int, reached: _Reached, place: Place) -> None:
-        super()._gather(index, reached, place)
-        self._inputs[index].scatter_update(tf.IndexedSlices(reached.inputs, _rows(place)))
-        self._gradients[index].scatter_update(tf.IndexedSlices(0.0, _rows(place)))
+    def _gather(self, index: int, reached: _Reached, rows: tf.Tensor) -> None:
+        super()._gather(index, reached, rows)
+        self._inputs[index].scatter_update(tf.IndexedSlices(reached.inputs, rows))
+        self._gradients[index].scatter_update(tf.IndexedSlices(0.0, rows))
 
-    def _gradient_of_inputs(self, index: int, reached: _Reached, place: Place) -> tf.Tensor:
-        return super()._gradient_of_inputs(index, reached, place) + tf.gather(self._gradients[index], _rows(place))
+    def _gradient_of_inputs(self, index: int, reached: _Reached, rows: tf.Tensor) -> tf.Tensor:
+        return super()._gradient_of_inputs(index, reached, rows) + tf.gather(self._gradients[index], rows)
 
-    def _add_to_uses(self, gradients: list[_Given], place: Place) -> None:
-        super()._add_to_uses(gradients, place)
+    def _add_to_uses(self, gradients: list[_Given], rows: tf.Tensor) -> None:
+        super()._add_to_uses(gradients, rows)
         for total, of_given in zip(self._gradients, gradients, strict=False):
             if (gradient := of_given.inputs[0]) is not None:
-                total.scatter_add(tf.IndexedSlices(tf.convert_to_tensor(gradient), _rows(place)))
+                total.scatter_add(tf.IndexedSlices(tf.convert_to_tensor(gradient), rows))
 
     @contextmanager
     def _normalising_with(self, given: list[_Given]) -> Iterator[None]:
@@ -234,7 +236,3 @@ class KeptInputsStep(ExactBatchNormStep):
             for layer in self.layers:
                 stack.enter_context(keras_compat.patched(layer, "call", partial(call, layer.call)))
             yield
-
-
-def _rows(place: Place) -> tf.Tensor:
-    return place.offset + tf.range(place.size)

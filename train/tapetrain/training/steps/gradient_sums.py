@@ -1,6 +1,9 @@
 """The sum of one variable's gradients over the micro-batches of a batch."""
 
+import math
+
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.streaming.batching import Batching, cut
 from tapetrain.training.steps import sparse
 from tapetrain.training.steps.sparse import Gradient
 
@@ -49,14 +52,17 @@ class RunningSum:
 class SlottedSum(RunningSum):
     """For XLA, where no variable can grow: each micro-batch's rows get a slot. The first trace gives its size."""
 
-    def __init__(self, variable: keras.Variable, slots: int) -> None:
+    def __init__(self, variable: keras.Variable, batching: Batching) -> None:
         super().__init__(variable)
-        self._slots, self._slot_size = slots, 0
+        self._slots, self._slot_size = batching.accumulation_steps, 0
+        # An epoch's short last batch is cut into fewer parts, which may be larger.
+        parts = cut(range(batching.short_batch), batching.micro_batch_size)
+        self._room = max([1, *(len(part) / batching.largest_micro_batch for part in parts)])
         self._used = tf.Variable(0, trainable=False)
 
     def add(self, gradient: Gradient) -> None:
         if isinstance(gradient, tf.IndexedSlices):
-            self._slot_size = self._slot_size or gradient.indices.shape[0]
+            self._slot_size = self._slot_size or math.ceil((gradient.indices.shape[0] or 0) * self._room)
         if not (isinstance(gradient, tf.IndexedSlices) and self._slot_size):
             return super().add(tf.convert_to_tensor(gradient))
         self._has_rows = True

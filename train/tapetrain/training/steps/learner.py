@@ -10,6 +10,7 @@ import numpy as np
 
 from tapetrain import keras_compat
 from tapetrain.base import variables
+from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.loader import Loader
@@ -22,8 +23,6 @@ from tapetrain.training.steps.update import Update, unwrapped
 
 class Learner(ABC):
     """Chooses a program's steps for each way of splitting its batch, and holds the variables that they change."""
-
-    may_use_xla = True
 
     def __init__(self, program: Program, update: Update | CustomUpdate, metrics: ModelMetrics) -> None:
         self.program, self.update, self.metrics, self.devices = program, update, metrics, update.devices
@@ -38,6 +37,10 @@ class Learner(ABC):
 
     @abstractmethod
     def for_training(self, loader: Loader) -> Step: ...
+
+    @abstractmethod
+    def run_model(self, batch: Batch, training: bool) -> None:
+        """Call the model as a step does, and update nothing. This is only for tracing."""
 
     @abstractmethod
     def for_evaluation(self, loader: Loader) -> Step: ...
@@ -67,10 +70,12 @@ class Learner(ABC):
     def training_behaviour(self) -> list[float]:
         """Numbers that change if the training code does, such as the gradients' norms for a few examples."""
 
-    def tracing_training(self, accumulates: bool, xla: bool, slots: int | None) -> AbstractContextManager[None]:
+    def tracing_training(
+        self, accumulates: bool, xla: bool, one_shape: Batching | None
+    ) -> AbstractContextManager[None]:
         """The context to trace a training step in. Without `accumulates`, gradient and update share a graph.
 
-        `slots` is the number of micro-batches in a full batch, if they are all alike.
+        `one_shape` is the batching, if a full batch's micro-batches are all alike.
         """
         return nullcontext()
 
@@ -131,9 +136,10 @@ class Learner(ABC):
             self.use_averaged_weights()
             yield
 
-    def weights_to_export(self) -> list[np.ndarray]:
+    def weights_to_export(self) -> list[Any]:
+        """Tensors on the device."""
         with self.averaged():
-            return variables.values_of(self.program.model.weights)
+            return variables.snapshot(self.program.model.weights)
 
     @contextmanager
     def resetting_optimizers(self) -> Iterator[None]:

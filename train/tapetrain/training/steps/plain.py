@@ -33,7 +33,7 @@ class PlainStep(Step):
         return result, others
 
     @contextmanager
-    def same_forward_pass(self, place: Place) -> Iterator[None]:
+    def same_forward_pass(self, batch: Batch, place: Place) -> Iterator[None]:
         """Make a forward pass in this context draw the same random numbers as the one in `accumulate`."""
         self.forward_state.seed(place.step, place.number)
         yield

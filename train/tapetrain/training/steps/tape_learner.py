@@ -17,6 +17,7 @@ from tapetrain.program.overrides import StepCaller
 from tapetrain.program.program import Program, sample_outputs
 from tapetrain.program.trials import as_tensors
 from tapetrain.settings import Settings
+from tapetrain.training.execution import syncs_batch_norm
 from tapetrain.training.steps import sparse
 from tapetrain.training.steps.batch_loss import BatchLoss, CountedLoss, TwoPassLoss, WholeBatchLoss
 from tapetrain.training.steps.batch_norm_uses import BatchNormUses
@@ -26,6 +27,7 @@ from tapetrain.training.steps.exact_batch_norm import ExactBatchNormStep, KeptIn
 from tapetrain.training.steps.learner import Learner
 from tapetrain.training.steps.plain import PlainStep
 from tapetrain.training.steps.step import Step
+from tapetrain.training.steps.synced_batch_norm import SyncedBatchNormStep, can_sync
 from tapetrain.training.steps.tracing import takes_only_full_batches
 from tapetrain.training.steps.two_pass import TwoPassStep
 from tapetrain.training.steps.update import Update
@@ -51,7 +53,7 @@ class TapeLearner(Learner):
         assert program.objective
         self._objective, self._test_caller, self._examples = program.objective, test_caller, loader.examples
         self._scope, self._repeats = settings.loss_scope, settings.updates_per_batch > 1
-        self._batch_norm = settings.batch_norm
+        self._batch_norm, self._xla = settings.batch_norm, settings.xla
         # Refuse an unsuitable model now, since running out of memory may split the batch later.
         if self._batch_norm == "exact" and self._uses.obstacle:
             raise InputError(f"batch_norm=exact is not possible: {self._uses.obstacle}. Leave it out.")
@@ -83,11 +85,19 @@ class TapeLearner(Learner):
         loss = self._loss(loader, training=True)
         if not (loader.splits_batches and self.normalises_exactly):
             step = PlainStep(loss, self.update)
+        elif not isinstance(loss, TwoPassLoss) and self._syncs_batch_norm(loader):
+            step = SyncedBatchNormStep(loss, self.update, self.batch_norms)
         elif shapes := self._uses.shapes_to_keep(loader):
             step = KeptInputsStep(loss, self.update, self._uses.layers, shapes)
         else:
             step = ExactBatchNormStep(loss, self.update, self._uses.layers)
         return TwoPassStep(step, loss, self.devices) if isinstance(loss, TwoPassLoss) else step
+
+    def run_model(self, batch: Batch, training: bool) -> None:
+        if self._test_caller and not training:
+            self._test_caller.test(batch, 1.0)
+        else:
+            self._objective.forward(batch, training)
 
     def for_evaluation(self, loader: Loader) -> Step:
         state = self.update.forward_state
@@ -123,8 +133,10 @@ class TapeLearner(Learner):
         gradients = tape.gradient(loss, self.update.variables, unconnected_gradients="zero")
         return [float(loss), *(float(sparse.norm(tf.convert_to_tensor(gradient))) for gradient in gradients)]
 
-    def tracing_training(self, accumulates: bool, xla: bool, slots: int | None) -> AbstractContextManager[None]:
-        return self.update.tracing(accumulates, xla, slots)
+    def tracing_training(
+        self, accumulates: bool, xla: bool, one_shape: Batching | None
+    ) -> AbstractContextManager[None]:
+        return self.update.tracing(accumulates, xla, one_shape)
 
     def tracing_model(self) -> AbstractContextManager[None]:
         return self.update.reading_rows()
@@ -137,6 +149,11 @@ class TapeLearner(Learner):
             console.warn(
                 f"The loss does not depend on {console.some(unreached)}: with no gradient, they stay as they are."
             )
+
+    def _syncs_batch_norm(self, loader: Loader) -> bool:
+        devices = self.devices
+        suits_devices = syncs_batch_norm(devices.hardware, loader.batching, devices.on_one_host, self._xla)
+        return suits_devices and not loader.splits_by_shape and can_sync(self._objective)
 
     def _loss(self, loader: Loader, training: bool) -> BatchLoss:
         repeats, batching = self._repeats and training, loader.batching

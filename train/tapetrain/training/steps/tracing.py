@@ -7,6 +7,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import tf
 from tapetrain.data.streaming.batching import Batching
+from tapetrain.data.streaming.loader import Loader
 from tapetrain.data.streaming.stream import batch_spec
 from tapetrain.program.program import Program
 
@@ -17,6 +18,13 @@ def trace(function: Callable[[Batch], Any], program: Program, size: int | None) 
 
     call = tf.function(lambda batch: tf.distribute.get_strategy().run(on_a_replica, (batch,)), autograph=False)
     return call.get_concrete_function(batch_spec(program.format, (size,)))
+
+
+def largest_batch_spec(loader: Loader, rows: int) -> Batch[tf.TensorSpec]:
+    """Describe a batch of the largest examples."""
+    spec, columns = batch_spec(loader.format, (rows,)), loader.examples.inputs
+    inputs = {name: tf.TensorSpec((rows, *columns[name].largest), it.dtype) for name, it in spec.inputs.items()}
+    return spec._replace(inputs=inputs)
 
 
 def takes_only_full_batches(function: Callable[[Batch], Any], program: Program, batching: Batching) -> bool:

@@ -16,11 +16,12 @@ class TwoPassStep(Step):
         self._inner, self._loss, self._devices = inner, loss, devices
         self._extra_pass = inner.scored_pass
         self.passes, self.scored_pass = inner.passes + 1, inner.scored_pass + 1
+        self.suits_xla = loss.suits_xla
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> Result | None:
         if pass_index != self._extra_pass:
             return self._inner.accumulate(batch, place, pass_index - (pass_index > self._extra_pass))
-        with self._inner.same_forward_pass(place):
+        with self._inner.same_forward_pass(batch, place):
             self._loss.look(batch, place)
         return None
 

@@ -8,6 +8,7 @@ from typing import Any
 from tapetrain import keras_compat
 from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.streaming.batching import Batching
 from tapetrain.program.network import recurrent_states
 from tapetrain.training.devices import Devices, sum_over_replicas
 from tapetrain.training.steps import sparse
@@ -41,14 +42,14 @@ class Update:
         self.reached: list[int] = []  # The variables that the loss depends on; known once a step is traced.
 
     @contextmanager
-    def tracing(self, accumulates: bool, xla: bool, slots: int | None) -> Iterator[None]:
+    def tracing(self, accumulates: bool, xla: bool, one_shape: Batching | None) -> Iterator[None]:
         """The context to trace a training step in: see `Learner.tracing_training`."""
         self.sums = self._running_sums if accumulates else [OnlyGradient() for _ in self.variables]
-        self._may_stay_sparse = not (xla and accumulates) or bool(slots)  # XLA needs to know the number of rows.
-        if xla and accumulates and slots:
+        self._may_stay_sparse = not (xla and accumulates) or bool(one_shape)  # XLA needs to know the number of rows.
+        if xla and accumulates and one_shape:
             with self.devices.scope():
                 pairs = zip(self.variables, self._running_sums, strict=True)
-                self.sums = [SlottedSum(it, slots) if sparse.is_large(it) else total for it, total in pairs]
+                self.sums = [SlottedSum(it, one_shape) if sparse.is_large(it) else total for it, total in pairs]
         yield
         for total in self.sums:
             total.clear()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
+from tapetrain.base.gpus import CANNOT_COMPILE_FOR
 from tapetrain.base.heads import check_loss_weights
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.builtin import families
@@ -31,6 +32,8 @@ def check_options(options: Options) -> None:
         raise InputError("SageMaker keeps no spot instance warm. Leave out --spot or --keep-warm-minutes.")
     if options.instance_type.startswith("ml.p2."):
         raise InputError(f"{options.instance_type} has a K80, which is too old for TensorFlow. Use ml.g4dn.xlarge.")
+    if options.instance_type.startswith("ml.p6"):
+        raise InputError(f"{options.instance_type} has B200 or B300 cards, {CANNOT_COMPILE_FOR}. Use ml.p5.48xlarge.")
     instances.check_processor(options.instance_type, options.image)
     if options.image.endswith(":cpu") and instances.has_gpu(options.instance_type):
         console.warn(

@@ -1,0 +1,86 @@
+"""Get a pack ready to run: choose its graph, give it a shape that is compiled, and copy it to its device."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tapetrain.base.inputs import Batch, map_batches
+from tapetrain.base.runtime import tf
+from tapetrain.data.streaming.packs import Pack, Packer
+from tapetrain.data.streaming.stream import pack_spec
+from tapetrain.training.host_stage import HostStage
+
+
+class Feed(NamedTuple):
+    """Each list has an entry for each local replica. The host keeps what it needs to count the results."""
+
+    packs: tuple[Pack[tf.Tensor], ...]
+    compiled: bool  # Whether they are for the graph that XLA compiles.
+    schedules: list[np.ndarray]
+    targets: list[dict[str, np.ndarray]]
+
+
+class Feeder:
+    def __init__(self, packer: Packer, xla: str, host_stage: HostStage | None, devices: tuple[str, ...]) -> None:
+        """`xla` is as in the execution plan. There is one of the `devices` for each replica, or none to copy to."""
+        self._packer, self.xla, self.host_stage, self._devices = packer, xla, host_stage, devices
+        self.spec = self.compiled_spec = pack_spec(packer.loader.format)
+        if host_stage:
+            self.compiled_spec = self.spec._replace(micro_batches=host_stage.staged_spec(self.spec.micro_batches))
+
+    def __call__(self, packs: tuple[Pack[tf.Tensor], ...]) -> Feed:
+        schedules = [np.asarray(pack.schedule) for pack in packs]
+        targets = [{name: np.asarray(it) for name, it in pack.micro_batches.targets.items()} for pack in packs]
+        compiled = self.xla == "all" or (self.xla == "usual" and all(map(self._is_usual, packs)))
+        if compiled:
+            packs = tuple(map(self._of_fixed_shape, packs))
+        return Feed(self._on_devices(packs) if self._devices else packs, compiled, schedules, targets)
+
+    def _is_usual(self, pack: Pack) -> bool:
+        loader, length = self._packer.loader, self._packer.length
+        inputs = pack.micro_batches.inputs
+        is_too_long = length and loader.format.length_of({name: it.shape[2:] for name, it in inputs.items()}) > length
+        return pack.micro_batches.weights.shape[1] in loader.batching.usual_sizes and not is_too_long
+
+    def _of_fixed_shape(self, pack: Pack) -> Pack:
+        """XLA compiles anew for every shape, so fill the pack up. Its schedule never runs what is added."""
+        batches: Batch = self.host_stage.staged(pack.micro_batches) if self.host_stage else pack.micro_batches
+        most_held, most_runs = self._packer.limits
+        if self._packer.length:
+            fills = map_batches(lambda _: 0, batches)
+            fills = fills._replace(inputs=dict.fromkeys(batches.inputs, self._packer.loader.format.padding))
+            batches = map_batches(self._lengthened, batches, self.compiled_spec.micro_batches, fills)
+        return Pack(map_batches(partial(_filled_up, most_held), batches), _filled_up(most_runs, pack.schedule))
+
+    def _lengthened(self, array: tf.Tensor, spec: tf.TensorSpec, fill: float) -> tf.Tensor:
+        sizes: list = [size or self._packer.length for size in spec.shape[2:]]
+        return _padded(array, [*array.shape[:2], *sizes], fill)
+
+    def _on_devices(self, packs: tuple[Pack, ...]) -> tuple[Pack, ...]:
+        """Copy all arrays at once, because each copy first waits for the work that its device has been given."""
+        pairs = zip(packs, self._devices, strict=True)
+        arrays = [(array, device) for pack, device in pairs for array in tf.nest.flatten(pack.micro_batches)]
+        with ThreadPoolExecutor(len(arrays), "copy") as threads:
+            copies = list(threads.map(_copied, *zip(*arrays, strict=True)))
+        batches = tf.nest.pack_sequence_as([pack.micro_batches for pack in packs], copies)
+        # The graph's own loop reads a schedule on the host.
+        return tuple(pack._replace(micro_batches=copy) for pack, copy in zip(packs, batches, strict=True))
+
+
+def _copied(array: tf.Tensor, device: str) -> tf.Tensor:
+    with tf.device(device):
+        return array if array.dtype == tf.string else tf.identity(array)
+
+
+def _filled_up(rows: int, array: tf.Tensor) -> tf.Tensor:
+    return _padded(array, [rows, *array.shape[1:]], "" if array.dtype == tf.string else 0)
+
+
+def _padded(array: tf.Tensor, shape: list[int], fill: float | str) -> tf.Tensor:
+    if array.shape == shape:
+        return array
+    widths = [(0, wanted - size) for size, wanted in zip(array.shape, shape, strict=True)]
+    with tf.device("/cpu:0"):
+        return tf.constant(np.pad(array, widths, constant_values=fill), array.dtype)
