@@ -5,11 +5,11 @@ from torch import nn
 
 
 class Recurrent(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, units: int = 32) -> None:
         super().__init__()
-        self.first, self.second = (nn.LSTM(size, 32, batch_first=True) for size in (16, 32))
-        self.middle, self.last = (nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(32)) for _ in range(2))
-        self.top = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 1))
+        self.first, self.second = (nn.LSTM(size, units, batch_first=True) for size in (16, units))
+        self.middle, self.last = (nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(units)) for _ in range(2))
+        self.top = nn.Sequential(nn.Linear(units, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 1))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.middle(self.first(x)[0].transpose(1, 2)).transpose(1, 2)

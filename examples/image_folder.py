@@ -18,6 +18,7 @@ class ImageFiles:
     """An array object: it has a shape, a dtype, and indexing by row."""
 
     dtype = np.dtype("uint8")
+    thread_safe = True  # Optional: several threads then decode at once.
 
     def __init__(self, paths: list[Path], side: int) -> None:
         self.paths, self.shape = paths, (len(paths), side, side, 3)

@@ -43,6 +43,19 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def short_rows_are_streamed(monkeypatch):
+    """All test data has short rows. A test that lowers MEMORY_BYTES wants it read from its file."""
+    monkeypatch.setattr("tapetrain.formats.staging.MEMORY_SHARE_FOR_SHORT_ROWS", 0)
+
+
+@pytest.fixture
+def many_readers(monkeypatch):
+    """Let even tiny reads take all the threads that a loader has."""
+    for name in ("LEAST_BYTES_PER_THREAD", "LEAST_AUGMENTED_BYTES", "ROW_BYTES_PER_THREAD", "_POSITIONS_PER_THREAD"):
+        monkeypatch.setattr(f"tapetrain.data.streaming.reader.{name}", 1)
+
+
 @pytest.fixture
 def equal_bits():
     """For tests that compare runs bit for bit. A GPU needs what `deterministic=true` does, and a CPU nothing."""

@@ -11,7 +11,6 @@ from epochs import assert_resumes_exactly, loader_of, micro_batches, read_epoch
 from support import assert_all_close, command, objects, prepared, save, started, table, trained, weights_of
 from tapetrain import InputError
 from tapetrain.base.inputs import PADDING
-from tapetrain.data.streaming import augmentation
 from tapetrain.data.streaming.augmentation import Augmentation
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.packs import Packer
@@ -31,11 +30,11 @@ def noise_by_example(data, epoch=0, seed=0, replicas=1, **options):
     return x[np.argsort(y)]
 
 
-def test_the_random_numbers_depend_only_on_the_seed_the_epoch_and_the_example(small_blocks, monkeypatch):
+def test_the_random_numbers_depend_only_on_the_seed_the_epoch_and_the_example(small_blocks, request):
     path = save("train.npz", X=np.zeros((50, 3)), y=np.arange(50))
     expected = noise_by_example(prepared(path))
     assert len(np.unique(expected)) == expected.size
-    monkeypatch.setattr(augmentation, "_BYTES_THAT_REPAY_THREADS", 0)
+    request.getfixturevalue("many_readers")
     other_way = noise_by_example(prepared(path, shuffle="blocks"), replicas=3, batch_size=16, micro_batch_size=2)
     np.testing.assert_array_equal(other_way, expected)
     for changed in ({"epoch": 1}, {"seed": 1}):

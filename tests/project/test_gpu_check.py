@@ -1,16 +1,16 @@
 """`make gpu-check`, as far as a machine with no GPU can try it."""
 
 import os
-import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import gpu_check
-import peers
 from support import ROOT
+from tapetrain.base.runtime import tf
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -24,11 +24,19 @@ def test_with_no_gpu_make_says_so_and_installs_nothing(monkeypatch, tmp_path):
 
 
 def test_a_gpu_that_tensorflow_does_not_find_fails_the_check(monkeypatch):
-    monkeypatch.setattr(gpu_check.tf.config, "list_physical_devices", lambda _: [])
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: [])
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py"])
     with pytest.raises(SystemExit, match="TensorFlow finds no GPU"):
         gpu_check.main()
 
 
-def test_the_speed_is_measured(monkeypatch):
-    monkeypatch.setattr(gpu_check, "STREAMED_BYTES", 10**6)
-    assert re.fullmatch(r"mlp +[\d,]+ +[\d,]+ +[\d.]+x +[\d.]+%", gpu_check.measured(peers.mlp))
+@pytest.mark.processes
+def test_the_job_and_fit_are_timed_in_turn(monkeypatch, tmp_path):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 40\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    monkeypatch.setitem(gpu_check.CASES, "mlp", gpu_check.CASES["mlp"]._replace(examples=5000))
+    figures = gpu_check.measured([("mlp", command) for command in gpu_check.contenders("mlp", tmp_path, None)])["mlp"]
+    assert figures.keys() == {"job", "fit", "tuned", "busy", "waiting", "first_step", "first_step_of_fit"}
+    assert figures["busy"] == 0.4 and 0.1 < figures["job"] / figures["fit"] < 50

@@ -114,8 +114,8 @@ def test_a_model_that_xla_cannot_compile_runs_without(capsys):
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_an_error_in_the_readers_thread_ends_the_epoch_with_that_error(in_thread, monkeypatch):
     class Failing(BatchFormat):
-        def read(self, examples, rows):
-            return super().read(examples, rows) if rows.max() < 24 else 1 / 0
+        def take(self, examples, rows, into):
+            return super().take(examples, rows, into) if rows.max() < 24 else 1 / 0
 
     monkeypatch.setattr(packs, "LONGEST_SCHEDULE", 2)
     data, given = prepared(save("train.npz", **table()), shuffle=False), []

@@ -66,7 +66,7 @@ def assemble(
         if augmentation:
             results = augmentation.try_out(program.format, data.train)
             augment = identity.AugmentIdentity(name=augmentation.name, results=results)
-        loader = Loader(data.train, program.format, data.order, batching, augmentation)
+        loader = Loader(data.train, program.format, data.order, batching, augmentation, devices.hardware.cores)
         with keras_compat.with_optimizer(program.model, choice.optimizer):
             learner, scorer = _learner_and_scorer(program, choice, loader, len(data.splits) > 1, devices, settings)
         built_here = bool(code.built_in_model(settings.model))

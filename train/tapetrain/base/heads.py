@@ -85,14 +85,14 @@ class Head:
 
     def _indices(self, labels: np.ndarray) -> np.ndarray:
         index_of = self._index_of | ({} if self.ignored is None else {self.ignored: -1})
-        values, places = np.unique(labels, return_inverse=True)
+        values = np.unique(labels)
         try:
             indices = np.array([index_of[as_label(value)] for value in values.tolist()], np.int32)
         except KeyError as error:
             raise InputError(
                 f"{self.name!r} has the label {error}, but its classes are {some(self.classes)}."
             ) from None
-        return indices[places].reshape(labels.shape)
+        return indices[np.searchsorted(values, labels)]
 
     def class_weights(self, setting: Any) -> np.ndarray | None:
         """A weight per class; for a multilabel head, per column a weight for absent and one for present."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from tapetrain.base.inputs import ColumnFacts, Input
 from tapetrain.data.order import Order
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.series import Series
-from tapetrain.formats.columns import Column, StoredColumn
+from tapetrain.formats.columns import Column, StoredColumn, put
 from tapetrain.formats.held import Held
 from tapetrain.formats.windows import Runs, WindowedColumn
 from tapetrain.storage.file import Place
@@ -131,7 +132,7 @@ class Examples:
     def shard_sizes(self) -> tuple[int, ...]:
         return self.shards.counts if self.shards else ()
 
-    @property
+    @cached_property
     def example_bytes(self) -> int:
         """The largest example's size as float32, so that it does not depend on how the data was saved."""
         text = [column for column in self.inputs.values() if column.dtype.kind in "SU"]
@@ -162,8 +163,25 @@ class Examples:
         """How many examples lie before each of these rows."""
         return rows if self.side is None else self.side.count_before(rows)
 
-    def take(self, column: Column, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None) -> np.ndarray:
-        return self.held.get(column, column).take(rows, fill, dtype or column.dtype)
+    def take(
+        self,
+        column: Column,
+        rows: np.ndarray,
+        fill: object = 0,
+        dtype: np.dtype | None = None,
+        out: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Read as `Column.take` does. With `out`, fill that array, whose rows may be longer than these examples."""
+        source = self.held.get(column, column)
+        if out is None:
+            return source.take(rows, fill, dtype or column.dtype)
+        # Any other type is cast as the values are copied.
+        values = source.take(rows, fill, out.dtype if column.ragged else None, None if column.ragged else out)
+        if values is not out:
+            if values.shape != out.shape:
+                out[...] = fill
+            put(out, slice(None), values)
+        return out
 
 
 def describe_saved_labels(splits: dict[str, Examples], names: list[str]) -> dict[str, Input]:

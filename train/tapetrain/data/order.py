@@ -3,6 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,16 +30,21 @@ def scramble(values: np.ndarray, key: int) -> np.ndarray:
 def permute(positions: np.ndarray, count: int, key: int) -> np.ndarray:
     """Map positions one to one onto range(count), by a Feistel network on a square just above `count`."""
     side = max(math.isqrt(max(count - 1, 0)) + 1, 4)
-    keys = [derive(key, index) for index in range(_ROUNDS)]
     result, outside = positions.astype(np.int64), np.arange(len(positions))
     while len(outside):  # What lands beyond `count` goes round again, which keeps the map one to one.
-        left, right = np.divmod(result[outside], side)
-        for round_key in keys:
-            left, right = right, left + (scramble(right, round_key) * side >> 32)
-            right -= side * (right >= side)
-        result[outside] = left * side + right
+        left, right = (half.astype(np.uint32) for half in np.divmod(result[outside], side))
+        for shifts in _round_functions(side, key):
+            left, right = right, left + shifts.take(right)
+            right = np.minimum(right, right - np.uint32(side))  # Modulo `side`: a negative difference wraps round.
+        result[outside] = left.astype(np.int64) * side + right
         outside = outside[result[outside] >= count]
     return result
+
+
+@lru_cache(maxsize=8)
+def _round_functions(side: int, key: int) -> list[np.ndarray]:
+    """Each round's function as a table, since it has only `side` arguments."""
+    return [(scramble(np.arange(side), derive(key, index)) * side >> 32).astype(np.uint32) for index in range(_ROUNDS)]
 
 
 @dataclass(frozen=True)

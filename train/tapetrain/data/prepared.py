@@ -123,6 +123,8 @@ def load_data(splits: Splits, channels: Channels, shuffle: str, look: FirstLook,
     check, settings = look.check, look.check.settings
     folders = [channel for channel in channels.given().values() if isinstance(channel, Path)]
     staging.stage(plan_staging(splits, shuffle), settings.scratch_dir, folders)
+    if shuffle == "rows":
+        staging.hold_short_rows(splits["train"].stored, settings.scratch_dir)
     findings = known or look.at(splits)
     if findings.holdout:
         sides = findings.holdout.split(splits["train"])

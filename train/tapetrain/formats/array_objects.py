@@ -5,7 +5,7 @@ import io
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,12 +36,13 @@ def is_array_object(value: Any) -> bool:
 
 
 class ObjectRows:
-    """Reads one row, or one slice, at a time: a user's class need not be safe for threads."""
+    """Reads one row, or one slice, at a time. Several threads do so only if the object is `thread_safe`."""
 
     slow = False
 
     def __init__(self, values: Any, name: str) -> None:
-        self._values, self._name, self._lock = values, name, threading.Lock()
+        self._values, self._name = values, name
+        self._lock = nullcontext() if getattr(values, "thread_safe", False) is True else threading.Lock()
         if not all(isinstance(size, int | np.integer) for size in values.shape):
             raise InputError(f"{name} has the shape {values.shape}. Give every size: resize or pad the rows.")
         self.shape, self.dtype = tuple(map(int, values.shape)), np.dtype(values.dtype)

@@ -15,6 +15,7 @@ from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Shape, TableColumn
 from tapetrain.base.peers import ALONE, Peers
+from tapetrain.formats.array_objects import ObjectRows
 from tapetrain.formats.members import MemberInFile
 from tapetrain.formats.pieces import Piece, pieces_of, take_from, with_columns
 from tapetrain.formats.sources import Array, Source
@@ -155,6 +156,11 @@ class StoredColumn(Column):
         return all(isinstance(piece.source, np.ndarray) for piece in self.own_pieces)
 
     @property
+    def in_files(self) -> bool:
+        """Whether a shuffled example takes a system call."""
+        return not self.in_memory and not all(isinstance(piece.source, ObjectRows) for piece in self.own_pieces)
+
+    @property
     def slow(self) -> bool:
         return any(piece.slow for piece in self.own_pieces)
 
@@ -230,12 +236,13 @@ class StoredColumn(Column):
         """Read as `take` does. With `run`, each example is that many consecutive rows of one piece."""
         dtype = dtype or self.dtype
         if self._whole is not None:
-            return take_from(self._whole, rows, run).astype(dtype, copy=False)
+            return take_from(self._whole, rows, run, out).astype(dtype, copy=False)
         if len(self.pieces) == 1:
             return self.pieces[0].take(rows, run, out).astype(dtype, copy=False)
         owners = self._piece_of(rows)
         shape = self._shapes[owners].max(axis=0) if self.ragged else self.largest
-        out = np.empty((len(rows), *([run] if run else ()), *shape), dtype) if out is None else out
+        if out is None or out.dtype != dtype:
+            out = np.empty((len(rows), *([run] if run else ()), *shape), dtype)
         if self.ragged:
             out[...] = fill
 
@@ -321,7 +328,7 @@ def places_by_value(values: np.ndarray) -> list[np.ndarray]:
     return [order[low:high] for low, high in pairwise(borders)]
 
 
-def put(out: np.ndarray, places: np.ndarray, examples: np.ndarray) -> None:
+def put(out: np.ndarray, places: np.ndarray | slice, examples: np.ndarray) -> None:
     """Copy examples into these rows of `out`. One that is smaller than a row goes into its first corner."""
     corner: tuple = (places, *map(slice, examples.shape[1:]))
     out[corner] = examples

@@ -1,13 +1,11 @@
 """Some of a column's examples, held in memory under their own row numbers."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from tapetrain.formats.columns import Column, places_by_value, put
-
-_TENSOR_ALIGNMENT = 64
+from tapetrain.formats.pieces import take_from
 
 
 class Group(NamedTuple):
@@ -36,14 +34,13 @@ class Held:
         self._places = np.argsort(rows, kind="stable")  # In the groups, end to end.
         self._rows, self._starts = rows[self._places], np.cumsum([0, *(len(group.rows) for group in groups)])
 
-    def take(self, rows: np.ndarray, fill: object, dtype: np.dtype) -> np.ndarray:
+    def take(self, rows: np.ndarray, fill: object, dtype: np.dtype | None, out: np.ndarray | None = None) -> np.ndarray:
+        """As `Column.take`."""
+        dtype = dtype or self.groups[0].values.dtype
         found = np.searchsorted(self._rows, rows)
         assert np.array_equal(self._rows[found], rows), "only rows that are held can be taken"
         if len(self.groups) == 1:
-            values = self.groups[0].values
-            out = _aligned_empty((len(rows), *values.shape[1:]), values.dtype)
-            # In its default mode, `take` fills a copy first.
-            return values.take(found, axis=0, out=out, mode="clip").astype(dtype, copy=False)
+            return take_from(self.groups[0].values, found, None, out).astype(dtype, copy=False)
         places = self._places[found]
         owners = np.searchsorted(self._starts, places, side="right") - 1
         places -= self._starts[owners]
@@ -52,9 +49,3 @@ class Held:
         for wanted, values in parts:
             put(out, wanted, values)
         return out
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Allocate an aligned array, which TensorFlow uses without a copy."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _TENSOR_ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _TENSOR_ALIGNMENT)

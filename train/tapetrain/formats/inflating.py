@@ -1,6 +1,5 @@
 """Inflate a member: from its start, or at any place, from states of the inflater that were saved on the way."""
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
@@ -11,6 +10,7 @@ from isal import isal_zlib
 from isal.igzip_lib import IsalError
 from zlib_ng import zlib_ng
 
+from tapetrain.base.hardware import host_cores
 from tapetrain.formats.members import MemberInFile
 from tapetrain.storage.spans import MOST_THREADS, read_in_spans
 
@@ -90,7 +90,7 @@ class InflatedMember:
         member.verify(crc)
 
     def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
-        threads = MOST_THREADS if self._member.file.slow else min(os.cpu_count() or 1, MOST_THREADS)
+        threads = MOST_THREADS if self._member.file.slow else min(host_cores(), MOST_THREADS)
         # On average, a new start costs as much as going on through a gap of half the spacing.
         gap = self._spacing // 2
         read_in_spans(self._span, offsets, lengths, out, widest_gap=gap, span_bytes=_SPAN_BYTES, threads=threads)

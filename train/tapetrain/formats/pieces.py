@@ -17,6 +17,7 @@ from tapetrain.formats.sources import Array
 
 MAX_EXAMPLE_BYTES = 10**9
 _MOST_READ_AT_ONCE = 2**25
+_SHORTEST_TAKEN_IN_RUNS = 64
 
 
 @dataclass(slots=True)
@@ -72,7 +73,8 @@ class Piece:
         """Read rows, perhaps into `out`. With `run`, read that many consecutive rows from each of `rows` on."""
         leading = (len(rows), run) if run else (len(rows),)
         if isinstance(self.source, np.ndarray):
-            return take_from(self.source, rows, run).reshape(*leading, *self.shape)
+            values = take_from(self.source, rows, run, out)
+            return values if values is out else values.reshape(*leading, *self.shape)
         assert self.source is not None, "a column is staged before it is read at random"
         if out is None or out.dtype != self.dtype:
             out = np.empty((*leading, *self.shape), self.dtype)
@@ -93,11 +95,15 @@ class Piece:
         return (rows[self.columns] if self.columns else rows).reshape(-1, *self.shape)
 
 
-def take_from(array: np.ndarray, rows: np.ndarray, run: int | None) -> np.ndarray:
-    if run:
-        return np.moveaxis(sliding_window_view(array, run, axis=0), -1, 1)[rows]
-    # `take` is the faster, but would first copy an array that is not contiguous.
-    return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
+def take_from(array: np.ndarray, rows: np.ndarray, run: int | None, out: np.ndarray | None = None) -> np.ndarray:
+    """Gather rows, or `run` rows from each on, with Python's lock released. They go into `out` if it has their type."""
+    # `take` would first copy an array that is not contiguous, and is slow on runs of very short rows.
+    if not array.flags.c_contiguous or (run and array[0].nbytes < _SHORTEST_TAKEN_IN_RUNS):
+        return np.moveaxis(sliding_window_view(array, run, axis=0), -1, 1)[rows] if run else array[rows]
+    indices = rows[:, None] + np.arange(run) if run else rows
+    if out is None or out.dtype != array.dtype or out.shape != (*indices.shape, *array.shape[1:]):
+        return array.take(indices, axis=0)
+    return array.take(indices, axis=0, out=out, mode="clip")  # In its default mode, it fills a copy first.
 
 
 def pieces_of(array: Array, peers: Peers = ALONE) -> list[Piece]:

@@ -1,6 +1,6 @@
 """Make every column readable at random: in memory if it is small, else in place, else rewritten in scratch space."""
 
-import os
+import math
 import shutil
 import tempfile
 import threading
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
+from tapetrain.base.hardware import host_cores, host_memory_bytes
 from tapetrain.formats.columns import StoredColumn
 from tapetrain.formats.inflating import InflatedMember, spacing_for
 from tapetrain.formats.members import StoredRows
@@ -21,6 +22,8 @@ from tapetrain.storage.local import Scratch
 from tapetrain.storage.spans import in_threads
 
 MEMORY_BYTES = 256_000_000
+MEMORY_SHARE_FOR_SHORT_ROWS = 0.25
+_SHORT_ROW_BYTES = 4096  # Below this, the system call that reads a row takes longer than its copy.
 _MOST_THREADS = 4  # Each holds its own buffers.
 
 
@@ -33,7 +36,7 @@ class Plan:
     @classmethod
     def of(cls, columns: list[StoredColumn], read_by_row: Collection[StoredColumn]) -> "Plan":
         """Decide where each column is read from. A deflated array stays in place, unless it is read row by row."""
-        held, plan = _fitting_in_memory(columns), cls([], [], [])
+        held, plan = _fitting_in_memory(columns, MEMORY_BYTES), cls([], [], [])
         for column in columns:
             if column in held:
                 plan.in_memory.append(column)
@@ -51,26 +54,37 @@ class Plan:
         return sum(piece.nbytes for piece in self.rewritten) + sum(twice[-_MOST_THREADS:])
 
 
-def _fitting_in_memory(columns: Iterable[StoredColumn]) -> list[StoredColumn]:
+def _fitting_in_memory(columns: Iterable[StoredColumn], most_bytes: float) -> list[StoredColumn]:
     """Choose the columns to hold in memory, smallest first, so that labels fit even where inputs do not."""
     ordered = sorted(columns, key=lambda column: column.nbytes)
     totals = accumulate(column.nbytes for column in ordered)
-    return [column for column, total in zip(ordered, totals, strict=True) if total <= MEMORY_BYTES]
+    return [column for column, total in zip(ordered, totals, strict=True) if total <= most_bytes]
 
 
 def stage(plan: Plan, scratch_dir: str | None, channels: Iterable[Path]) -> None:
     folder = checked_folder(scratch_dir, plan.scratch_bytes, channels) if plan.rewritten else None
     try:
-        with console.progress("Loading", sum(column.nbytes for column in plan.in_memory)) as progress:
-            for column in plan.in_memory:
-                column.load(scratch_dir)
-                progress.advance(column.nbytes)
+        _load(plan.in_memory, scratch_dir)
         if folder:
             _rewrite_all(plan.rewritten, folder)
     except OSError as error:
         where = scratch_dir or tempfile.gettempdir()
         raise JobError(f"Cannot write to {where}: {error.strerror}. Set scratch_dir to another folder.") from None
     _index_all(plan.inflated_in_place)
+
+
+def hold_short_rows(columns: list[StoredColumn], scratch_dir: str | None) -> None:
+    """Hold staged columns of short rows in memory, as far as they fit in a share of the host's."""
+    local = [column for column in columns if column.in_files and not column.slow]
+    short = [column for column in local if math.prod(column.largest) * column.dtype.itemsize < _SHORT_ROW_BYTES]
+    _load(_fitting_in_memory(short, MEMORY_SHARE_FOR_SHORT_ROWS * host_memory_bytes()), scratch_dir)
+
+
+def _load(columns: list[StoredColumn], scratch_dir: str | None) -> None:
+    with console.progress("Loading", sum(column.nbytes for column in columns)) as progress:
+        for column in columns:
+            column.load(scratch_dir)
+            progress.advance(column.nbytes)
 
 
 def free_bytes(scratch_dir: str | None) -> int:
@@ -146,6 +160,6 @@ def _run_all(label: str, total: int, tasks: list[Callable[[], Iterator[int]]]) -
 
     with console.progress(label, total) as progress:
         try:
-            in_threads(run, tasks, min(os.cpu_count() or 1, _MOST_THREADS))
+            in_threads(run, tasks, min(host_cores(), _MOST_THREADS))
         finally:
             abandoned.set()

@@ -12,6 +12,7 @@ from tapetrain.base.errors import first_line, is_out_of_memory
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import tf
 from tapetrain.data.streaming.packs import Pack, Packer, Place
+from tapetrain.data.streaming.stream import as_the_model_takes_it
 from tapetrain.training.devices import Devices
 from tapetrain.training.feeding import Feed, Feeder
 from tapetrain.training.host_stage import HostStage
@@ -183,7 +184,7 @@ def _micro_batch(graph: _Graph, pack: Pack, place: Place) -> Batch:
     def sized(array: tf.Tensor) -> tf.Tensor:
         return tf.ensure_shape(array, (graph.size, *array.shape[1:]))
 
-    batch = map_batches(taken, pack.micro_batches)
+    batch = as_the_model_takes_it(map_batches(taken, pack.micro_batches))
     if not graph.size:
         return batch
     # What a lookup layer gives may have several rows for each example.

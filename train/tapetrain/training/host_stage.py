@@ -12,7 +12,7 @@ from tapetrain import keras_compat
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
 from tapetrain.data.streaming.batch_format import BatchFormat
-from tapetrain.data.streaming.stream import batch_spec
+from tapetrain.data.streaming.stream import as_the_model_takes_it, batch_spec
 from tapetrain.training.steps.learner import Learner
 
 _LOOKUPS = (
@@ -31,7 +31,9 @@ def lookup_layers(layers: Iterable[keras.Layer]) -> list[keras.Layer]:
 class HostStage:
     """In a staged batch, the inputs of text have made way for the result of each call of a lookup layer."""
 
-    def __init__(self, calls: list[tuple[keras.Layer, tf.Tensor]], look_up: Any, spec: Batch[tf.TensorSpec], cores: int) -> None:
+    def __init__(
+        self, calls: list[tuple[keras.Layer, tf.Tensor]], look_up: Any, spec: Batch[tf.TensorSpec], cores: int
+    ) -> None:
         """`look_up` takes a micro-batch's arrays, and gives a result for each of the `calls`."""
         self._calls = {f"{_PREFIX}{index}": layer for index, (layer, _) in enumerate(calls)}
         self._text = {name: tensor for name, tensor in spec.inputs.items() if tensor.dtype == tf.string}
@@ -64,7 +66,7 @@ class HostStage:
 
         def run(*arrays: tf.Tensor) -> None:
             with tf.distribute.ReplicaContext(learner.devices.strategy, 0), _intercepting(layers, note):
-                learner.run_model(tf.nest.pack_sequence_as(spec, arrays), training)
+                learner.run_model(as_the_model_takes_it(tf.nest.pack_sequence_as(spec, arrays)), training)
 
         traced = tf.compat.v1.wrap_function(run, tf.nest.flatten(spec))
         results = [result for _, result in calls]

@@ -221,6 +221,7 @@ class Runner:
         return plan_execution(self._devices.hardware, self.facts, work, self._settings)
 
     def _traced(self, step: Step, loader: Loader, plan: ExecutionPlan, training: bool) -> StepRunner:
+        loader = loader.with_halves_as_stored()
         options = CallOptions(
             one_step_per_call=self._every_step if training else self._every_test_step,
             static_sizes=self._learner.program.follows_fit or self._is_stateful,

@@ -1,6 +1,5 @@
 """Run the user's `augment` function on each training example, with random numbers of that example's own."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,14 +13,10 @@ from tapetrain.base.user_code import UsersCode
 from tapetrain.data.examples import Examples
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.formats.columns import Column
-from tapetrain.storage.spans import in_threads
 
 Example = dict[str, np.ndarray]
 Augment = Callable[[Example, np.random.Generator], Mapping[str, Any]]
-_MOST_THREADS = 8
 _MOST_TRIED, _MOST_TRIED_BYTES = 64, 2**23
-# NumPy lets go of Python's lock only in long operations. On small arrays, threads would just queue for it.
-_BYTES_THAT_REPAY_THREADS = 2**16
 
 
 class _Entry(NamedTuple):
@@ -37,9 +32,10 @@ class Augmentation:
         self._function, self._seed = function, seed
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def read(self, format: BatchFormat, examples: Examples, rows: np.ndarray, epoch: int) -> Batch[np.ndarray]:
-        """Read a batch as `format.read` does, and apply the function before the labels are encoded."""
-        batch = format.take(examples, rows)
+    def encoded(
+        self, format: BatchFormat, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int
+    ) -> Batch[np.ndarray]:
+        """Apply the function to what `format.take` gave, in place, and then encode the labels."""
         self._apply(batch, examples, rows, epoch)
         for fault, found in _unusable(batch, format):
             if found.any():
@@ -54,14 +50,9 @@ class Augmentation:
         batch.labels.update({name: batch.labels[name].astype(object) for name in text})  # A new label may be longer.
         entries = _entries(batch, examples)
         shapes = {name: entry.column.shapes(rows).tolist() for name, entry in entries.items()}
-
-        def augment(places: np.ndarray) -> None:
-            for place in places.tolist():
-                corners = {name: (place, *map(slice, sizes[place])) for name, sizes in shapes.items()}
-                self._change(examples, entries, corners, int(rows[place]), epoch)
-
-        threads = min(os.cpu_count() or 1, _MOST_THREADS) if examples.example_bytes >= _BYTES_THAT_REPAY_THREADS else 1
-        in_threads(augment, np.array_split(np.arange(len(rows)), threads), threads)
+        for place, row in enumerate(rows.tolist()):
+            corners = {name: (place, *map(slice, sizes[place])) for name, sizes in shapes.items()}
+            self._change(examples, entries, corners, row, epoch)
         batch.labels.update({name: batch.labels[name].astype(examples.labels[name].dtype.kind) for name in text})
 
     def try_out(self, format: BatchFormat, examples: Examples) -> list[float]:
@@ -70,7 +61,9 @@ class Augmentation:
         Return numbers that sum its results up, by which a resume knows it. There are none if it does not repeat itself.
         """
         rows = examples.random_rows(min(_MOST_TRIED, max(_MOST_TRIED_BYTES // examples.example_bytes, 4)))
-        one, other = (_summed_up(self.read(format, examples, rows, 0)) for _ in range(2))
+        one, other = (
+            _summed_up(self.encoded(format, format.take(examples, rows), examples, rows, 0)) for _ in range(2)
+        )
         if one == other:
             return one
         console.warn(

@@ -18,6 +18,7 @@ class BatchFormat:
     padding: float | None = None  # None keeps examples of different sizes in different micro-batches.
     saved_labels: dict[str, Input] = field(default_factory=dict)  # Labels that are also needed as they were saved.
     weights_shape: Shape = ()  # The shape of one example's weights.
+    halves: tuple[str, ...] = ()  # The float32 inputs that are read as float16, as they are stored.
 
     @property
     def scored_heads(self) -> dict[str, Head]:
@@ -30,6 +31,8 @@ class BatchFormat:
 
     def input_dtype(self, name: str) -> np.dtype:
         described = self.inputs[name]
+        if name in self.halves and described.dtype == "float32":
+            return np.dtype("float16")
         return np.dtype("float32") if self.padding and None in described.shape else described.numpy_dtype
 
     def length_of(self, shapes: Mapping[str, Iterable[int]]) -> int:
@@ -40,12 +43,15 @@ class BatchFormat:
     def read(self, examples: Examples, rows: np.ndarray) -> Batch[np.ndarray]:
         return self.encode(self.take(examples, rows))
 
-    def take(self, examples: Examples, rows: np.ndarray) -> Batch[np.ndarray]:
-        """Read the inputs as a model gets them, and the labels and weights as they were saved. Targets stay empty."""
+    def take(self, examples: Examples, rows: np.ndarray, into: Mapping[str, np.ndarray] = {}) -> Batch[np.ndarray]:
+        """Read the inputs as a model gets them, and the labels and weights as they were saved. Targets stay empty.
+
+        `into` has arrays to fill with the inputs.
+        """
         fill = self.padding or 0
         return Batch(
             {
-                name: examples.take(column, rows, fill, self.input_dtype(name))
+                name: examples.take(column, rows, fill, self.input_dtype(name), into.get(name))
                 for name, column in examples.inputs.items()
             },
             {},

@@ -72,7 +72,8 @@ class Buffers:
         own = np.sort(rows if batching.shards else rows[batching.is_for(self._replicas, positions)])
         held = {}
         for column in (column for column in examples.columns if not column.stored.in_memory):
-            dtype = column.dtype if column in (*examples.labels.values(), examples.weights) else column.fed_dtype
+            is_input = column not in (*examples.labels.values(), examples.weights)
+            dtype = column.fed_dtype if is_input and column.dtype == np.float64 else column.dtype
             if not column.ragged and len(room.get(column, ())) < len(own):
                 room[column] = np.empty((len(own), *column.largest), dtype)
             held[column] = Held(read_groups(column, own, dtype, room.get(column)))

@@ -17,8 +17,9 @@ from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load
 from tapetrain.data.streaming.augmentation import Augment, augmentation_of
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching, plan_batching
-from tapetrain.data.streaming.loader import Loader, Reader
+from tapetrain.data.streaming.loader import Loader
 from tapetrain.data.streaming.packs import PACK_BYTES
+from tapetrain.data.streaming.reader import Reader
 from tapetrain.data.streaming.stream import batch_spec, read_ahead
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import Settings
@@ -54,8 +55,8 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
         epoch = next(epochs)
         reader = idle.pop() if idle else loader.reader()
         for step in range(reads.steps_per_epoch):
-            (micro,) = loader.micro_batches(epoch, step)
-            inputs, targets, weights, _ = reader.read(epoch, np.array(micro.positions))
+            positions = reads.batch(step)
+            inputs, targets, weights, _ = reader.read(epoch, np.arange(positions.start, positions.stop))
             for name, table in class_weights.items():
                 weights = weights * table[targets[name].reshape(-1).astype(int)]
             yield inputs, targets, weights

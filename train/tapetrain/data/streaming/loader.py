@@ -1,19 +1,20 @@
 """The loader: which examples make up each micro-batch of an epoch. Training, `dataset` and `predict` all use it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from tapetrain.base.inputs import Batch
+from tapetrain.base.hardware import host_cores
 from tapetrain.data.examples import Examples
 from tapetrain.data.order import Order, derive
 from tapetrain.data.streaming.augmentation import Augmentation
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching, cut
 from tapetrain.data.streaming.buffers import Buffers, needs_buffers
+from tapetrain.data.streaming.reader import Reader
 
 _MOST_GROUPED = 8192  # Examples that are sorted by shape at once.
 _SAMPLED_MICRO_BATCHES, _SHARE_OF_USUAL_LENGTH = 200, 0.98
@@ -26,35 +27,13 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Reads the examples at given positions of an epoch, as the arrays that a model and its loss take."""
-
-    format: BatchFormat
-    examples: Examples
-    order: Order
-    buffers: Buffers | None = None
-    augmentation: Augmentation | None = None
-
-    def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        return self.examples.rows(self.order.examples(epoch, positions))
-
-    def read(self, epoch: int, positions: np.ndarray) -> Batch[np.ndarray]:
-        if self.buffers:
-            examples, rows = self.buffers.holding(epoch, positions)
-        else:
-            examples, rows = self.examples, self.rows(epoch, positions)
-        if not self.augmentation:
-            return self.format.read(examples, rows)
-        return self.augmentation.read(self.format, examples, rows, epoch)
-
-
-@dataclass(frozen=True)
 class Loader:
     examples: Examples
     format: BatchFormat
     order: Order
     batching: Batching
     augmentation: Augmentation | None = None
+    cores: int = field(default_factory=host_cores)  # For reading.
 
     @cached_property
     def splits_by_shape(self) -> bool:
@@ -85,6 +64,13 @@ class Loader:
             cures.append("A local SSD is faster")
         return ". ".join(cures)
 
+    def with_halves_as_stored(self) -> "Loader":
+        """Leave float16 inputs as they are, for a graph that casts them. An `augment` function needs float32."""
+        halves = [name for name, column in self.examples.inputs.items() if column.dtype == np.float16]
+        if self.augmentation or self.format.padding is not None:
+            return self
+        return replace(self, format=replace(self.format, halves=tuple(halves)))
+
     def padded_length(self, for_all: bool) -> int | None:
         """One length to pad all micro-batches to, or all but the longest few. None unless examples are padded."""
         examples = self.examples
@@ -103,13 +89,13 @@ class Loader:
         batching = Batching(
             len(examples), batch_size, most, self.batching.replicas, 1, examples.shard_sizes, drop_remainder
         )
-        return Loader(examples, self.format.of(examples), Order(len(examples)), batching)
+        return Loader(examples, self.format.of(examples), Order(len(examples)), batching, cores=self.cores)
 
     def reader(self, replicas: range = range(1)) -> Reader:
         """Make a reader for the micro-batches of these replicas, which are on this host."""
-        examples, order = self._direct.examples, self._direct.order
+        examples, order = self._on_this_host
         buffers = Buffers(examples, order, self.batching, replicas) if needs_buffers(examples, order) else None
-        return replace(self._direct, buffers=buffers)
+        return Reader(self.format, examples, order, self.cores, buffers, self.augmentation)
 
     def readers(self, replicas: range) -> list[Reader]:
         """Make a reader for each replica. They share buffers, unless a batch is so large that they read far apart."""
@@ -118,14 +104,14 @@ class Loader:
         return [self.reader(range(replica, replica + 1)) for replica in replicas]
 
     @cached_property
-    def _direct(self) -> Reader:
+    def _on_this_host(self) -> tuple[Examples, Order]:
         examples, order = self.examples, self.order
         if self.batching.shards and examples.shards:
             order = replace(
                 order, count=examples.shard_sizes[examples.shards.host], seed=derive(order.seed, examples.shards.host)
             )
             examples = examples.on_this_host()
-        return Reader(self.format, examples, order, augmentation=self.augmentation)
+        return examples, order
 
     def micro_batches(self, epoch: int, step: int, replica: int = 0) -> Iterator[MicroBatch]:
         _, own = self.batching.part_of(step, replica)
@@ -150,7 +136,8 @@ class Loader:
                 yield MicroBatch(tuple(group[places.start : places.stop]), shapes)
 
     def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        return self._direct.rows(epoch, positions)
+        examples, order = self._on_this_host
+        return examples.rows(order.examples(epoch, positions))
 
     def _shapes(self, rows: np.ndarray) -> np.ndarray:
         return np.hstack([column.shapes(rows) for column in self.examples.columns])

@@ -15,7 +15,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tapetrain.base.inputs import Batch, map_batches
-from tapetrain.data.streaming.loader import Loader, MicroBatch, Reader
+from tapetrain.data.streaming.loader import Loader, MicroBatch
+from tapetrain.data.streaming.reader import Reader
 
 T = TypeVar("T")
 Read = Callable[[np.ndarray], Batch[np.ndarray]]  # Gives the examples at these positions of an epoch.

@@ -43,6 +43,12 @@ def pack_spec(format: BatchFormat) -> Pack[tf.TensorSpec]:
     return Pack(batch_spec(format, (None, None)), tf.TensorSpec((None, len(Place._fields)), tf.int64))
 
 
+def as_the_model_takes_it(batch: Batch[tf.Tensor]) -> Batch[tf.Tensor]:
+    """Cast the inputs that have travelled as float16."""
+    inputs = {name: tf.cast(it, tf.float32) if it.dtype == tf.float16 else it for name, it in batch.inputs.items()}
+    return batch._replace(inputs=inputs)
+
+
 class Stream:
     """Gives each epoch's packs as tensors. It reads on into the next epoch, so only the first starts by waiting."""
 
