@@ -35,9 +35,7 @@ Figures = dict[str, float]
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"Only time these: {', '.join(CASES)}"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Only time these: {', '.join(CASES)}")
     has_torch = importlib.util.find_spec("torch")
     parser.add_argument("--torch", default=has_torch and sys.executable, help="The command of a Python with PyTorch")
     options = parser.parse_args()

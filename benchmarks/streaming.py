@@ -1,7 +1,7 @@
-"""How well the data keeps up: from a cold disk, as windows, augmented, deflated, and from S3.
+"""How well the data keeps up: from the page cache, from a cold disk, as windows, augmented, deflated, and from S3.
 
-python benchmarks/streaming.py [cold] [windows] [augment] [deflated] [s3] runs all cases or those named.
-`cold` needs 4 GB of temporary disk.
+python benchmarks/streaming.py [rows] [readers] [cold] [windows] [augment] [deflated] [s3]
+That runs all cases, or those named. `cold` needs 4 GB of temporary disk.
 """
 
 import os
@@ -9,8 +9,11 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -19,6 +22,9 @@ import s3_server
 import tapetrain
 from harness import Job, compare, evict
 from tapetrain import demo
+from tapetrain.base import console, hardware
+from tapetrain.base.runtime import keras
+from tapetrain.formats import staging
 
 RANDOM = np.random.default_rng(0)
 
@@ -26,6 +32,66 @@ RANDOM = np.random.default_rng(0)
 def drain(dataset: Any) -> None:
     for _ in dataset:
         pass
+
+
+def idle(spec: Any) -> keras.Model:
+    """A model that does next to nothing with its input."""
+    x = keras.Input(spec.inputs["X"].shape)
+    return keras.Model(x, keras.layers.Dense(1, "sigmoid")(x[:, :1]))
+
+
+def rows(folder: Path) -> None:
+    """1 GB of shuffled rows in the page cache: held where they are short, and then as on a host too small for that."""
+    for width, batch_size in ((32, 1024), (1600, 256), (150_528, 32)):
+        x = RANDOM.random((10**9 // (4 * width), width), np.float32)
+        np.savez(path := folder / "rows.npz", X=x, y=np.arange(len(x)) % 2)
+        order, out = RANDOM.permutation(len(x)), np.empty((2**22 // x[0].nbytes, width), np.float32)
+
+        def take(x: np.ndarray = x, order: np.ndarray = order, out: np.ndarray = out) -> None:
+            for start in range(0, len(x) - len(out), len(out)):
+                x.take(order[start : start + len(out)], 0, out, "clip")
+
+        for share in (staging.MEMORY_SHARE_FOR_SHORT_ROWS, 0)[: 1 + (width < 10**4)]:
+            with mock.patch.object(staging, "MEMORY_SHARE_FOR_SHORT_ROWS", share):
+                contenders = {
+                    "tapetrain.dataset": partial(drain, tapetrain.dataset(path, batch_size)),
+                    "tapetrain, a job": Job(idle, path, batch_size=batch_size, metrics="accuracy"),
+                    "np.take from memory, on one core": take,
+                }
+                title = f"Rows of {console.size(4 * width)}, in batches of {batch_size}" + ", never held" * (not share)
+                compare(title, len(x), "rows", contenders, 3)
+
+
+def turn_and_blur(example: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    image = np.rot90(example["X"], rng.integers(4))
+    return example | {"X": (image + np.roll(image, 1, 0) + np.roll(image, 1, 1)) / 3}
+
+
+def readers(folder: Path) -> None:
+    """What a second core gives."""
+    values = RANDOM.standard_normal((80_000, 100, 16), np.float32).round(2)
+    np.savez_compressed(folder / "deflated.npz", X=values, y=np.arange(80_000) % 2)
+    large = {"X": RANDOM.random((600, 224, 224, 3), np.float32), "y": np.arange(600) % 2}
+    small = {"X": RANDOM.integers(0, 256, (10_000, 32, 32, 3), np.uint8), "y": np.arange(10_000) % 2}
+    cases = {
+        "0.5 GB of 6.4 kB rows, deflated, read in place": (80_000, folder / "deflated.npz", {"shuffle": "blocks"}),
+        "Turning and blurring 224 x 224 images": (600, large, {"augment": turn_and_blur}),
+        "Flipping and cropping 32 x 32 images": (10_000, small, {"augment": flip_and_crop}),
+    }
+
+    def on_cores(cores: int, work: Callable[[], Any]) -> Any:
+        with mock.patch("os.sched_getaffinity", lambda _: range(cores)):
+            hardware.host_cores.cache_clear()
+            result = work()
+        hardware.host_cores.cache_clear()
+        return result
+
+    for title, (count, data, settings) in cases.items():
+        contenders = {}
+        for name, cores in (("tapetrain, two readers", 2), ("one reader", 1)):
+            dataset = on_cores(cores, partial(tapetrain.dataset, data, 64, **settings))
+            contenders[name] = partial(on_cores, cores, partial(drain, dataset))
+        compare(title, count, "examples", contenders, 5)
 
 
 def cold(folder: Path) -> None:
@@ -102,7 +168,7 @@ def show(title: str, result: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (cold, windows, augment, deflated, s3)}
+    cases = {case.__name__: case for case in (rows, readers, cold, windows, augment, deflated, s3)}
     for name in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
             cases[name](Path(scratch))

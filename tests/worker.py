@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 
 import tapetrain
+from described import long_job_on_a_gpu
 from parity.programs import PROGRAMS
 from tapetrain import JobError
 from tapetrain.base.runtime import keras, tf
@@ -54,7 +56,17 @@ def build(spec):
             layers.BatchNormalization(synchronized=True),
         ]
     hidden = layers.Dense(6, "tanh", kernel_regularizer="l2")
-    BUILT.append(keras.Sequential([keras.Input((5,)), Tripwire(), *extra, hidden, layers.Dense(3, "softmax")]))
+    BUILT.append(
+        keras.Sequential(
+            [
+                keras.Input((5,)),
+                *([] if spec.params.get("stock") else [Tripwire()]),
+                *extra,
+                hidden,
+                layers.Dense(3, "softmax"),
+            ]
+        )
+    )
     return BUILT[-1]
 
 
@@ -77,7 +89,8 @@ def main(output, jobs):
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * devices)
     for index, settings in enumerate(jobs):
         try:
-            result = tapetrain.fit(**arguments(settings), output=f"{output}{index or ''}")
+            with long_job_on_a_gpu() if settings.pop("gpu_plan", False) else nullcontext():
+                result = tapetrain.fit(**arguments(settings), output=f"{output}{index or ''}")
         except JobError as error:
             print(f"Error: {error}", file=sys.stderr)
             return error.exit_code

@@ -12,7 +12,9 @@ from cloud.cloud_support import lay_out, packed, run_container, start_container
 from support import save, table
 from tapetrain.base.channels import Channels
 from tapetrain.base.folders import Output
-from tapetrain.data.prepared import shuffle_for
+from tapetrain.cloud.container import entry
+from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, shuffle_for
+from tapetrain.settings import parse_settings
 
 TRAIN = {"train": {}}
 SHARDED = {"S3DistributionType": "ShardedByS3Key"}
@@ -55,6 +57,17 @@ def test_sdk_spellings_channel_aliases_fastfile_and_the_checkpoint_folder():
     assert shuffle_for(channels, settings) == "blocks"
     assert output == Output.under(Path("ml").absolute(), checkpoints=Path("synced").absolute())
     assert "The channel 'extra' is not read" in log
+
+
+@pytest.mark.parametrize(("kind", "shuffle"), [("nfs4", "blocks"), ("lustre", "blocks"), ("ext4", "rows")])
+def test_efs_and_fsx_are_read_in_blocks_and_checked_in_full(kind, shuffle, monkeypatch):
+    folder = save("data/train/0.npz", **table()).parent.absolute()
+    Path("mounts").write_text(f"server:/ {Path.cwd()} nfs rw 0 0\nserver:/ {folder} {kind} rw 0 0\n")
+    monkeypatch.setattr(entry, "MOUNTS", Path("mounts"))
+    channels, settings = entry._channels(TRAIN, {"train": str(folder)}, []), parse_settings({})
+    splits = find_splits(channels, settings)
+    assert choose_shuffle(splits, channels, settings) == shuffle and not check_for(channels, settings).quick
+    assert choose_shuffle(splits, channels, settings, earlier="rows") == "rows"
 
 
 def test_a_sharded_channel_sets_the_setting_and_may_bring_a_host_no_file():

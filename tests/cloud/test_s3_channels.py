@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import s3_server
 import tapetrain
 from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, read_epoch
 from support import command, prepared, save, table
+from table_support import read
 from tapetrain import InputError, JobError
 from tapetrain.formats.finding import find_sources
 from tapetrain.storage import boto, s3
@@ -48,6 +50,16 @@ def server(monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+def test_a_wide_parquet_file_takes_a_few_requests(server):
+    frame = (
+        pd.DataFrame(np.random.default_rng(0).random((400, 300), np.float32)).add_prefix("x").assign(label=[0, 1] * 200)
+    )
+    Path("bucket").mkdir()
+    frame.to_parquet("bucket/wide.parquet", row_group_size=100)
+    assert read("s3://bucket/wide.parquet") == read(frame)
+    assert len(server.sent) < 20  # It has 1,204 column chunks.
 
 
 def test_empty_markers_of_folders_are_passed_over(upload, bucket):

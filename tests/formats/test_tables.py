@@ -29,7 +29,7 @@ def clean():
 
 @pytest.fixture
 def in_small_parts(monkeypatch):
-    monkeypatch.setattr("tapetrain.formats.tables.typed._MOST_ROWS", 7)
+    monkeypatch.setattr("tapetrain.formats.tables.table._MOST_ROWS", 7)
     monkeypatch.setattr("tapetrain.formats.tables.csv_file._MOST_BLOCK_BYTES", 500)
     monkeypatch.setattr("tapetrain.formats.tables.column_types._MOST_ROWS", 25)
 
@@ -216,3 +216,11 @@ def test_a_job_on_arrays_never_imports_pyarrow():
     save("a.npz", **table())
     code = "import sys, tapetrain.__main__ as m; m.run(['inspect', 'a.npz']); sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("memory_bytes", [1, 3000])
+def test_parquet_that_is_read_a_few_columns_at_a_time_gives_the_same_rows(memory_bytes, monkeypatch):
+    FRAME.to_parquet("t.parquet", row_group_size=11)
+    monkeypatch.setattr("tapetrain.formats.tables.parquet_file.MEMORY_BYTES", memory_bytes)
+    monkeypatch.setattr("tapetrain.formats.tables.table.CELLS_AT_ONCE", 40)
+    assert read("t.parquet", label_keys="churn") == read(FRAME, label_keys="churn")

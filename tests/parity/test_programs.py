@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 import reference
+from described import long_job_on_a_gpu
 from parity import programs
 from parity.programs import PROGRAMS, Gan, Program, Vae
 from support import assert_all_close, fit, serve, trained
@@ -59,6 +60,19 @@ def test_a_program_trains_and_serves_as_under_fit(name):
         outputs = (expected.encoder if isinstance(model, Vae) else expected)(program.x)
     outputs = [(program.served or np.asarray)(np.asarray(output)) for output in keras.tree.flatten(outputs)]
     assert_all_close(keras.tree.flatten(serve(**inputs)), outputs, 1e-4)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.usefixtures("scored_on_training_data")
+@pytest.mark.processes
+def test_a_program_trains_as_under_fit_on_a_gpus_plan(name):
+    program = PROGRAMS[name]
+    expected, history = under_fit(program)
+    for micro_batch_size in (12, 5):
+        with long_job_on_a_gpu():
+            run = trained(program.build, **as_job(program), micro_batch_size=micro_batch_size)
+        assert_same_run(run.model, run.state.history, expected, history)
+        assert run.runner.training.xla or not run.runner.training.step.suits_xla
 
 
 LOSSES = {

@@ -153,6 +153,13 @@ def test_a_gpu_that_tensorflow_cannot_use_fails_the_job(monkeypatch, tmp_path):
     assert started(None, table()).runner.describe_devices() == "1 x CPU"
 
 
+def test_a_gpu_that_tensorflow_cannot_compile_for_is_named_in_the_failure_file(monkeypatch):
+    monkeypatch.setattr("tapetrain.base.gpus.gpu_of_host", lambda: "NVIDIA B200, driver 580.1")
+    with pytest.raises(JobError):
+        fit(None, table())
+    assert "(NVIDIA B200, driver 580.1) which TensorFlow 2.22 cannot compile" in Path("out/output/failure").read_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
 def test_an_lstm_trains_through_cudnn_and_exports_without_it(precision):

@@ -107,6 +107,19 @@ def test_batch_normalization_on_two_devices_and_on_two_hosts_equals_whole_batche
         assert_equals_one_device(name, whole)
 
 
+def test_a_gpus_plan_on_two_devices_and_on_two_hosts_equals_whole_batches():
+    job = {"model_normalised": True, "model_stock": True, "optimizer": "sgd", "lr": 0.1, "epochs": 2}
+    data = {"data": table(51, classes=3), "validation": table(11, classes=3, seed=1)}
+    whole = trained(worker.build, **data, **JOB | job | {"micro_batch_size": 16})
+    in_passes, in_one_pass = job | {"gpu_plan": True}, job | {"gpu_plan": True, "micro_batch_size": 8}
+    codes, (log,) = finish([work("out", in_passes, in_one_pass, LOGICAL_DEVICES="2")])
+    assert (on_hosts(2, in_one_pass)[0], codes) == ([0, 0], [0])
+    first, second = log.split("Plan")[1:]
+    assert "with XLA" in first and "in one pass" not in first and "in one pass" in second
+    for name in ("out", "out1", "host0", "host1"):
+        assert_equals_one_device(name, whole)
+
+
 def test_losses_over_the_batch_and_own_steps_on_two_devices_and_two_hosts_with_callbacks():
     Path("hooks.py").write_text("""
 import os, keras

@@ -245,7 +245,7 @@ class Settings(BaseModel):
     )
     decay: Amount = _setting(0.0, _AMOUNT, "The rate is divided by 1 + decay x step.")
     shuffle: Annotated[Literal["rows", "blocks", "false"], BeforeValidator(_shuffle)] | None = _setting(
-        None, "rows (or true), blocks or false", "The order of examples.", "rows; blocks in S3 and FastFile"
+        None, "rows (or true), blocks or false", "The order of examples.", "rows; blocks in S3, FastFile, EFS and FSx"
     )
     seed: Whole = _setting(0, _WHOLE, "Fixes the first weights, the order of examples and dropout.")
     normalize: Switch = _setting(

@@ -61,6 +61,7 @@ class Channels:
     test: Channel | None = None
     code: Path | None = None
     slow: bool = False  # Whether the folders are mounts that fetch on demand, where random reads are slow.
+    on_network: bool = False  # Whether the training data is on EFS or FSx, where only large reads are fast.
 
     def given(self) -> dict[str, Channel]:
         paths = {"train": self.train, "validation": self.validation, "test": self.test}

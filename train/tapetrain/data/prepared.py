@@ -167,7 +167,7 @@ def converted_bytes(splits: Splits) -> int:
 
 
 def shuffle_for(channels: Channels, settings: Settings) -> str:
-    return settings.shuffle or ("blocks" if channels.on_demand else "rows")
+    return settings.shuffle or ("blocks" if channels.on_demand or channels.on_network else "rows")
 
 
 def choose_shuffle(
@@ -177,6 +177,8 @@ def choose_shuffle(
     shuffle = shuffle_for(channels, settings)
     if splits["train"].table:  # It has been converted onto a local disk, wherever it came from.
         return settings.shuffle or "rows"
+    if earlier == "rows" and channels.on_network and not settings.shuffle:
+        return earlier
     if settings.shuffle or shuffle == "blocks":
         return shuffle
     by_rows, by_blocks = (plan_staging(splits, way).scratch_bytes for way in ("rows", "blocks"))

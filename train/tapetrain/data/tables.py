@@ -181,7 +181,7 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, peers: Peers)
     if not names:
         raise InputError(f"ignore_keys names every column of {first.path}. Leave some for the inputs.")
     given = {spelling: by_name[name] for name, spelling in match_names(by_name, first.arrays).items()}
-    own = find_types(train, names, given) if first.table else {}
+    own = find_types(train, names, given, settings.scratch_dir) if first.table else {}
     told = next(filter(None, peers.gather({name: typed.model_dump() for name, typed in own.items()})))
     return {name: Typed(**told[name]) for name in names}
 

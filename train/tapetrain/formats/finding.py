@@ -38,7 +38,7 @@ FORMATS = {
     ".npz": Format(npz.list_members),
     ".npy": Format(npz.list_members, by_folder=True),
     **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz"), _table("csv_file:CsvTable")),
-    **dict.fromkeys((".parquet", ".pq"), _table("typed:ParquetTable")),
+    **dict.fromkeys((".parquet", ".pq"), _table("parquet_file:ParquetTable")),
 }
 DATA_FILES = ".npz, .npy, .csv, .tsv, .csv.gz or .parquet"
 Listing = dict[Name, Callable[[], File]]  # Only files that are data get opened.

@@ -15,15 +15,20 @@ import numpy as np
 from isal import isal_zlib
 from numpy.lib import format as npy
 
+from tapetrain.base.hardware import host_cores
+from tapetrain.base.recycling import Recycler
 from tapetrain.formats import members
 from tapetrain.formats.inflating import Inflater
 from tapetrain.formats.members import MemberInFile, StoredRows
 from tapetrain.formats.pickles import read_objects
 from tapetrain.storage.file import File
 from tapetrain.storage.local import Scratch
+from tapetrain.storage.spans import MOST_THREADS, ahead
 
 _HEADER_BYTES = 10_016  # NumPy's own limit on a header, and what comes before it.
 _TRANSPOSE_BYTES = 2**25
+_CHUNKS_IN_A_READ, _MOST_BYTES_AHEAD = 4, 2**27
+_THREADS_FOR_A_DISK = 4  # With fewer, it would stand idle between reads.
 _MOST_RANGES = 2**12  # A range costs more memory than a short one holds.
 
 
@@ -55,7 +60,9 @@ class NpyMember(MemberInFile):
 
     def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        if not self.fortran:
+        if not (self.fortran or self.deflated) and self.data_size > _CHUNKS_IN_A_READ * members.CHUNK_BYTES:
+            yield from self._scan_on_threads(row_bytes)
+        elif not self.fortran:
             for chunk in read_bytes(self, max(members.CHUNK_BYTES // row_bytes, 1) * row_bytes):
                 yield np.frombuffer(chunk, self.dtype).reshape(-1, *self.shape[1:])
         elif self.size <= _TRANSPOSE_BYTES:
@@ -69,6 +76,24 @@ class NpyMember(MemberInFile):
             for _ in read_bytes(self):  # The checksum follows the file's order, which the rows do not.
                 pass
             yield from _transposed(self, self.file, self.start + self.header_size, row_bytes)
+
+    def _scan_on_threads(self, row_bytes: int) -> Iterator[np.ndarray]:
+        """Threads read the next parts and take their checksums, while the caller works on this one."""
+        step, recycler, stored = max(members.CHUNK_BYTES // row_bytes, 1), Recycler(), self.rows()
+        assert stored
+
+        def read(first: int) -> tuple[np.ndarray, int]:
+            part = recycler.empty((min(_CHUNKS_IN_A_READ * step, self.shape[0] - first), *self.shape[1:]), self.dtype)
+            stored.read(np.arange(first, first + len(part)), row_bytes, part)
+            return part, isal_zlib.crc32(part.reshape(-1).view(np.uint8).data)
+
+        checksums = []
+        threads = MOST_THREADS if self.file.slow else min(max(host_cores(), _THREADS_FOR_A_DISK), MOST_THREADS)
+        threads = max(min(threads, _MOST_BYTES_AHEAD // (_CHUNKS_IN_A_READ * row_bytes)), 1)
+        for part, crc in ahead(read, range(0, self.shape[0], _CHUNKS_IN_A_READ * step), threads):
+            checksums.append((crc, part.nbytes))
+            yield from (part[first : first + step] for first in range(0, len(part), step))
+        self.verify_parts(checksums)
 
     def whole(self) -> np.ndarray:
         flat = np.empty(self.data_size, np.uint8)

@@ -23,7 +23,7 @@ from tapetrain.storage.spans import in_threads
 
 MEMORY_BYTES = 256_000_000
 MEMORY_SHARE_FOR_SHORT_ROWS = 0.25
-_SHORT_ROW_BYTES = 4096  # Below this, the system call that reads a row takes longer than its copy.
+_SHORT_ROW_BYTES = 2**15  # From a file, such rows are bound by their system calls, which threads do not speed up.
 _MOST_THREADS = 4  # Each holds its own buffers.
 
 

@@ -20,7 +20,7 @@ from tapetrain.storage.spans import read_in_spans
 T = TypeVar("T")
 PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)  # Seconds between tries, beyond boto3's own: a long job outlasts a hiccup.
 _PAUSES_AT_FIRST_CONTACT = 2  # A wrong address should be told soon.
-_MOST_REQUESTS = 32
+_MOST_REQUESTS = 64  # A link of 10 Gbit/s holds 37.5 MB in 30 ms, and a shuffled block is 1 MB.
 _WIDEST_GAP = 2**16  # Fetching this much for nothing is quicker than another request.
 _SPAN_BYTES, _HEADER_BUFFER, _TAIL_BYTES, _STREAM_BUFFER = 2**22, 2**15, 2**15, 2**25
 _ACCESS_POINT = re.compile(r"arn:[^/]*:accesspoint/[^/]+")
@@ -52,7 +52,9 @@ class S3File:
         self._client, self.path, self.size, self.version = client, uri, size, version
 
     def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
-        read_in_spans(self._span, offsets, lengths, out, widest_gap=_WIDEST_GAP, span_bytes=_SPAN_BYTES)
+        read_in_spans(
+            self._span, offsets, lengths, out, widest_gap=_WIDEST_GAP, span_bytes=_SPAN_BYTES, threads=_MOST_REQUESTS
+        )
 
     @contextmanager
     def open(self, start: int = 0, prefetch: int = 0) -> Iterator[BinaryIO]:

@@ -1,7 +1,8 @@
-"""Where each read is costly, ranges that lie close together are read as one span, and several spans at once."""
+"""Read on several threads. Where each read is costly, ranges that lie close together are read as one span."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
 
@@ -21,6 +22,20 @@ def in_threads(function: Callable[[T], R], items: Sequence[T], threads: int = MO
         return list(pool.map(function, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # An error or a signal must not wait for the rest.
+
+
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Map a function over items lazily and in order, while threads work on the next few."""
+    pool, coming = ThreadPoolExecutor(threads), deque[Future[R]]()
+    try:
+        for item in items:
+            coming.append(pool.submit(function, item))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def read_in_spans(

@@ -1,6 +1,6 @@
 """Get a pack ready to run: choose its graph, give it a shape that is compiled, and copy it to its device."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Feeder:
         self.spec = self.compiled_spec = pack_spec(packer.loader.format)
         if host_stage:
             self.compiled_spec = self.spec._replace(micro_batches=host_stage.staged_spec(self.spec.micro_batches))
+        specs = {False: self.spec, True: self.compiled_spec} if devices else {}
+        self._copy = {compiled: _copier(spec.micro_batches, devices) for compiled, spec in specs.items()}
 
     def __call__(self, packs: tuple[Pack[tf.Tensor], ...]) -> Feed:
         schedules = [np.asarray(pack.schedule) for pack in packs]
@@ -36,7 +38,7 @@ class Feeder:
         compiled = self.xla == "all" or (self.xla == "usual" and all(map(self._is_usual, packs)))
         if compiled:
             packs = tuple(map(self._of_fixed_shape, packs))
-        return Feed(self._on_devices(packs) if self._devices else packs, compiled, schedules, targets)
+        return Feed(self._on_devices(packs, compiled) if self._devices else packs, compiled, schedules, targets)
 
     def _is_usual(self, pack: Pack) -> bool:
         loader, length = self._packer.loader, self._packer.length
@@ -58,20 +60,28 @@ class Feeder:
         sizes: list = [size or self._packer.length for size in spec.shape[2:]]
         return _padded(array, [*array.shape[:2], *sizes], fill)
 
-    def _on_devices(self, packs: tuple[Pack, ...]) -> tuple[Pack, ...]:
-        """Copy all arrays at once, because each copy first waits for the work that its device has been given."""
-        pairs = zip(packs, self._devices, strict=True)
-        arrays = [(array, device) for pack, device in pairs for array in tf.nest.flatten(pack.micro_batches)]
-        with ThreadPoolExecutor(len(arrays), "copy") as threads:
-            copies = list(threads.map(_copied, *zip(*arrays, strict=True)))
-        batches = tf.nest.pack_sequence_as([pack.micro_batches for pack in packs], copies)
-        # The graph's own loop reads a schedule on the host.
-        return tuple(pack._replace(micro_batches=copy) for pack, copy in zip(packs, batches, strict=True))
+    def _on_devices(self, packs: tuple[Pack, ...], compiled: bool) -> tuple[Pack, ...]:
+        """The schedules stay behind, because a loop that XLA does not compile reads them on the host."""
+        copies = self._copy[compiled](tuple(pack.micro_batches for pack in packs))
+        return tuple(pack._replace(micro_batches=copy) for pack, copy in zip(packs, copies, strict=True))
 
 
-def _copied(array: tf.Tensor, device: str) -> tf.Tensor:
-    with tf.device(device):
-        return array if array.dtype == tf.string else tf.identity(array)
+def _copier(spec: Batch[tf.TensorSpec], devices: tuple[str, ...]) -> Callable[[tuple[Batch, ...]], tuple[Batch, ...]]:
+    """Copy all arrays in one call, because each copy first waits for the work that its device has been given."""
+
+    def copied(device: str, array: tf.Tensor) -> tf.Tensor:
+        if array.dtype == tf.string:
+            return array
+        # TensorFlow gives this result pinned memory. A copy from any other keeps the GPU from starting kernels.
+        with tf.device("/cpu:0"):
+            pinned = tf.raw_ops.DeepCopy(x=array)
+        with tf.device(device):
+            return tf.identity(pinned)
+
+    def copy(batches: tuple[Batch, ...]) -> tuple[Batch, ...]:
+        return tuple(map_batches(partial(copied, device), it) for device, it in zip(devices, batches, strict=True))
+
+    return tf.function(copy, autograph=False).get_concrete_function((spec,) * len(devices))
 
 
 def _filled_up(rows: int, array: tf.Tensor) -> tf.Tensor:

@@ -42,7 +42,8 @@ def checked_split(learner: Learner, loader: Loader, cluster: Cluster, settings: 
             )
         notes.append(f"the result differs from that of whole batches: {causes}")
     if learner.batch_norms and learner.normalises_exactly:
-        notes.append("BatchNormalization uses the whole batch's statistics")
+        how = "added up in one pass" if learner.syncs_batch_norm(loader) else "which takes more passes"
+        notes.append(f"BatchNormalization uses the whole batch's statistics, {how}")
     elif learner.batch_norms:
         why = "batch_norm is micro" if settings.batch_norm == "micro" else _why_not_exact(learner)
         if settings.batch_norm == "auto":

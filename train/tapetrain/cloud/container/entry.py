@@ -22,6 +22,8 @@ from tapetrain.hosts.addresses import Hosts
 from tapetrain.settings import parse_settings, with_flags
 
 WORKER_PORT = 8890
+MOUNTS = Path("/proc/self/mounts")
+_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre")
 _CHANNEL_NAMES = {
     "train": ("train", "training"),
     "validation": ("validation", "val", "valid"),
@@ -108,7 +110,14 @@ def _channels(described: dict[str, Any], folders: dict[str, str], sharded: list[
         raise InputError(f"The job has no channel named train or training; it has {some(described) or 'none'}.")
     if unused := set(described).difference(*_CHANNEL_NAMES.values(), ["sm_drivers"]):
         warn(f"The channel {some(sorted(unused))} is not read. A job reads {some(_CHANNEL_NAMES)}.")
-    return Channels(**paths, slow=slow)
+    return Channels(**paths, slow=slow, on_network=_file_system_of(paths["train"]) in _NETWORK_FILE_SYSTEMS)
+
+
+def _file_system_of(folder: Path) -> str | None:
+    """SageMaker describes an EFS or FSx channel as it does a copied one, so only its mount tells."""
+    mounts = [line.split()[1:3] for line in MOUNTS.read_text().splitlines()] if MOUNTS.exists() else []
+    types = {Path(place): kind for place, kind in mounts}
+    return next((types[place] for place in (folder.resolve(), *folder.resolve().parents) if place in types), None)
 
 
 def _sharded(described: dict[str, Any]) -> list[str]:

@@ -20,7 +20,7 @@ from tapetrain.data.streaming.reader import Reader
 
 T = TypeVar("T")
 Read = Callable[[np.ndarray], Batch[np.ndarray]]  # Gives the examples at these positions of an epoch.
-PACK_BYTES = 2**22
+PACK_BYTES = 2**24
 RESIDENT_BYTES = 2**28  # A batch that is used again stays in one pack, on the device, up to this size.
 LONGEST_SCHEDULE = 1024
 MOST_AUGMENTED = 2048  # Examples in a pack. The first step and a stop both wait for one.
@@ -156,7 +156,8 @@ class Packer:
             steps = batching.examples // batching.batch_size if batching.even and not self.pass_by_pass else 1
             held = min(held, per_step * (min(steps, _MOST_PADDED_STEPS) if examples.ragged else steps))
         outputs = max(sum(predictions_per_micro_batch(self.loader).values()), rows)
-        runs = max(min(held * repeats, LONGEST_SCHEDULE, self.pack_bytes // (4 * outputs)), 1)
+        # Their predictions, at four bytes each, may take a quarter of what the pack does.
+        runs = max(min(held * repeats, LONGEST_SCHEDULE, self.pack_bytes // (16 * outputs)), 1)
         return min(held, runs), runs
 
     @cached_property

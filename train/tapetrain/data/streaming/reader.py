@@ -8,19 +8,19 @@ from typing import TypeVar
 import numpy as np
 
 from tapetrain.base.inputs import Batch, map_batches
+from tapetrain.base.recycling import Recycler
 from tapetrain.data.examples import Examples
 from tapetrain.data.order import Order
 from tapetrain.data.streaming.augmentation import Augmentation
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.buffers import Buffers
-from tapetrain.data.streaming.recycling import Recycler
 
 T = TypeVar("T")
 MOST_THREADS = 16  # They fill the memory's bandwidth.
 # Threads gain only while Python's lock is released, and that lasts for one copy or one system call.
 LEAST_BYTES_PER_THREAD = 2**19
 LEAST_AUGMENTED_BYTES = 2**16  # Of an example. NumPy keeps the lock in short operations.
-ROW_BYTES_PER_THREAD = 2**12  # Where each example is a system call: a longer one leaves time for another thread.
+ROW_BYTES_PER_THREAD = 2**15  # Where each example is a system call. After shorter ones, threads queue for the lock.
 _POSITIONS_PER_THREAD = 2**14
 
 

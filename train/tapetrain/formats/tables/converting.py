@@ -1,11 +1,8 @@
 """Convert the chosen columns of tables into arrays in scratch space, in one pass and in flat memory."""
 
 import hashlib
-import os
 import tempfile
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -18,6 +15,7 @@ from pydantic import BaseModel
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
+from tapetrain.base.hardware import host_cores
 from tapetrain.base.inputs import TableColumn
 from tapetrain.base.peers import ALONE, Peers
 from tapetrain.formats.members import Member, MemberElsewhere, Rows, StoredRows
@@ -25,9 +23,9 @@ from tapetrain.formats.sources import Array, Source
 from tapetrain.formats.tables.cells import BadCell, values_of
 from tapetrain.formats.tables.store import ConvertedMember, NumberRows, Spool, TextRows
 from tapetrain.formats.tables.table import Cells, Table, match_names
+from tapetrain.storage.spans import MOST_THREADS, ahead
 
 T = TypeVar("T")
-_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,7 @@ class Conversion:
         self, sources: Sequence[Source], bundles: Sequence[Bundle], scratch_dir: str | None, peers: Peers = ALONE
     ) -> None:
         self._sources, self._bundles = sources, {bundle.key: bundle for bundle in bundles}
+        self._scratch_dir = scratch_dir
         names = list(dict.fromkeys(column.name for bundle in bundles for column in bundle.columns))
         spellings = [held_names(source, names) for source in sources]
         own: list[Any] = [None] * len(sources)
@@ -127,7 +126,8 @@ class Conversion:
         def converted(cells: Cells, first_row: int) -> dict[TableColumn, Any]:
             return {column: _checked(table, column, cells[spellings[column.name]], first_row) for column in columns}
 
-        with closing(_converted_ahead(table, list(dict.fromkeys(spellings.values())), converted)) as batches:
+        names = list(dict.fromkeys(spellings.values()))
+        with closing(_converted_ahead(table, names, converted, self._scratch_dir)) as batches:
             for cells, first_row, values in batches:
                 types = {name: cells[spelling].type for name, spelling in spellings.items()}
                 self._add(file, table, values, types, first_row)
@@ -189,20 +189,19 @@ def _checked(table: Table, column: TableColumn, cells: pa.Array, first_row: int)
 
 
 def _converted_ahead(
-    table: Table, names: list[str], convert: Callable[[Cells, int], T]
+    table: Table, names: list[str], convert: Callable[[Cells, int], T], scratch_dir: str | None
 ) -> Generator[tuple[Cells, int, T], None, None]:
     """Give each batch in order, with its first row and its values. Other threads convert while this one reads."""
-    threads, first_row = min(os.cpu_count() or 1, _MOST_THREADS), 0
-    coming: deque[tuple[Cells, int, Future[T]]] = deque()
-    with closing(table.batches(names)) as batches, ThreadPoolExecutor(threads, "table") as pool:
+
+    def numbered(batches: Iterable[Cells]) -> Iterator[tuple[Cells, int]]:
+        first_row = 0
         for cells in batches:
-            coming.append((cells, first_row, pool.submit(convert, cells, first_row)))
+            yield cells, first_row
             first_row += len(cells[names[0]])
-            if len(coming) > threads:
-                cells, row, values = coming.popleft()
-                yield cells, row, values.result()
-        for cells, row, values in coming:
-            yield cells, row, values.result()
+
+    with closing(table.batches(names, scratch_dir)) as batches:
+        threads = min(host_cores(), MOST_THREADS)
+        yield from ahead(lambda given: (*given, convert(*given)), numbered(batches), threads)
 
 
 def _is_missing(values: Any) -> np.ndarray:

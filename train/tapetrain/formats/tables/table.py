@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 5_000
 MAX_CELL_BYTES = 100_000
 CELLS_AT_ONCE = 2**20
+_MOST_ROWS = 2**15  # Cells of text may be long.
 Cells = dict[str, "pa.Array"]  # Some rows, by column.
+
+
+def rows_at_once(columns: int) -> int:
+    return min(CELLS_AT_ONCE // columns, _MOST_ROWS)
 
 
 class Table(ABC):
@@ -45,19 +50,19 @@ class Table(ABC):
             raise InputError(f"{path} has two columns named {repeated[0]!r}. Rename or drop one.")
 
     @abstractmethod
-    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
+    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
         """Give the columns at these places, a bounded number of rows at a time."""
 
     def where(self, row: int) -> str:
         """Say where a row is, as its user would look for it."""
         return f"Row {row:,} of {self.path}"
 
-    def batches(self, names: Sequence[str]) -> Generator[Cells, None, None]:
+    def batches(self, names: Sequence[str], scratch_dir: str | None = None) -> Generator[Cells, None, None]:
         import pyarrow as pa
 
         stored = [name for name in names if name not in self._from_folders]
         places = {name: place for place, name in enumerate(self.names)}
-        with closing(self.read([places[name] for name in stored] or [0])) as batches:
+        with closing(self.read([places[name] for name in stored] or [0], scratch_dir)) as batches:
             for arrays in batches:
                 if rows := len(arrays[0]):
                     constants = {name: pa.repeat(value, rows) for name, value in self._from_folders.items()}

@@ -1,48 +1,12 @@
-"""Tables whose columns have types of their own: Parquet files, DataFrames and Arrow tables."""
+"""Tables in memory, whose columns have types of their own: DataFrames and Arrow tables."""
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tapetrain.base.channels import GivenTable
-from tapetrain.base.errors import InputError, first_line
-from tapetrain.formats.tables.table import CELLS_AT_ONCE, Table
-from tapetrain.storage.file import File
-
-_MOST_ROWS = 2**15  # Cells of text may be long.
-
-
-def _rows_at_once(columns: int) -> int:
-    return min(CELLS_AT_ONCE // columns, _MOST_ROWS)
-
-
-class ParquetTable(Table):
-    def __init__(self, file: File) -> None:
-        with _opened(file) as parquet:
-            self._stored_names = parquet.schema_arrow.names
-        super().__init__(file.path, self._stored_names, file)
-
-    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
-        assert self.file
-        names = [self._stored_names[place] for place in places]
-        with _opened(self.file) as parquet:
-            for batch in parquet.iter_batches(_rows_at_once(len(names)), columns=names, use_threads=False):
-                yield batch.select(names).columns
-
-
-@contextmanager
-def _opened(file: File) -> Iterator[pq.ParquetFile]:
-    try:
-        with file.open() as stream:
-            # With a buffer, memory does not depend on the size of a row group.
-            yield pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**18, page_checksum_verification=True)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(
-            f"{file.path} is no Parquet file, or is damaged ({first_line(error)}). Copy or save it again."
-        ) from None
+from tapetrain.formats.tables.table import Table, rows_at_once
 
 
 class ArrowTable(Table):
@@ -50,8 +14,8 @@ class ArrowTable(Table):
         self._table = pa.table(given.frame)
         super().__init__(str(given), self._table.column_names)
 
-    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
-        for batch in self._table.select(places).to_batches(_rows_at_once(len(places))):
+    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+        for batch in self._table.select(places).to_batches(rows_at_once(len(places))):
             yield batch.columns
 
 
@@ -70,8 +34,8 @@ class PandasTable(Table):
         self._columns = [*indices, *(column for _, column in frame.items())]
         super().__init__(str(given), [column.name for column in self._columns])
 
-    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
-        step = _rows_at_once(len(places))
+    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+        step = rows_at_once(len(places))
         for start in range(0, len(self._columns[0]), step):
             yield [_from_pandas(self._columns[place].iloc[start : start + step]) for place in places]
 

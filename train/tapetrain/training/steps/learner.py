@@ -91,6 +91,10 @@ class Learner(ABC):
         """Whether BatchNormalization gets the whole batch's statistics under a split."""
         return False
 
+    def syncs_batch_norm(self, loader: Loader) -> bool:
+        """Whether the devices add those statistics up within one pass."""
+        return False
+
     @contextmanager
     def optimizer_attached(self) -> Iterator[None]:
         """Set `model.optimizer` to the optimizer that trains, where callbacks and the model's code look for it."""

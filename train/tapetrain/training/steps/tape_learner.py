@@ -17,7 +17,7 @@ from tapetrain.program.overrides import StepCaller
 from tapetrain.program.program import Program, sample_outputs
 from tapetrain.program.trials import as_tensors
 from tapetrain.settings import Settings
-from tapetrain.training.execution import syncs_batch_norm
+from tapetrain.training import execution
 from tapetrain.training.steps import sparse
 from tapetrain.training.steps.batch_loss import BatchLoss, CountedLoss, TwoPassLoss, WholeBatchLoss
 from tapetrain.training.steps.batch_norm_uses import BatchNormUses
@@ -73,6 +73,12 @@ class TapeLearner(Learner):
             return 0 < len(self.batch_norms) <= MOST_EXACT_BATCH_NORMS and not self.obstacle_to_exact_batch_norm
         return self._batch_norm == "exact" and bool(self.batch_norms)
 
+    def syncs_batch_norm(self, loader: Loader) -> bool:
+        if not execution.syncs_batch_norm(self.devices.hardware, loader.batching, self.devices.on_one_host, self._xla):
+            return False
+        takes_a_first_pass = self._why_outputs_are_kept(loader) or self._counted(training=True)
+        return not (loader.splits_by_shape or takes_a_first_pass) and can_sync(self._objective)
+
     def needs_full_batches(self, batching: Batching, training: bool) -> bool:
         def loss(batch: Batch) -> None:
             self._objective.loss(batch, self._objective.forward(batch, training), tf.shape(batch.weights)[0], training)
@@ -85,7 +91,7 @@ class TapeLearner(Learner):
         loss = self._loss(loader, training=True)
         if not (loader.splits_batches and self.normalises_exactly):
             step = PlainStep(loss, self.update)
-        elif not isinstance(loss, TwoPassLoss) and self._syncs_batch_norm(loader):
+        elif self.syncs_batch_norm(loader):
             step = SyncedBatchNormStep(loss, self.update, self.batch_norms)
         elif shapes := self._uses.shapes_to_keep(loader):
             step = KeptInputsStep(loss, self.update, self._uses.layers, shapes)
@@ -149,11 +155,6 @@ class TapeLearner(Learner):
             console.warn(
                 f"The loss does not depend on {console.some(unreached)}: with no gradient, they stay as they are."
             )
-
-    def _syncs_batch_norm(self, loader: Loader) -> bool:
-        devices = self.devices
-        suits_devices = syncs_batch_norm(devices.hardware, loader.batching, devices.on_one_host, self._xla)
-        return suits_devices and not loader.splits_by_shape and can_sync(self._objective)
 
     def _loss(self, loader: Loader, training: bool) -> BatchLoss:
         repeats, batching = self._repeats and training, loader.batching

@@ -4,6 +4,7 @@ import math
 import mmap
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 
 import numpy as np
 
@@ -23,7 +24,17 @@ class Recycler:
             return np.empty(shape, dtype)
         size = 1 << (count * dtype.itemsize - 1).bit_length()  # Pages that are never written take no memory.
         free = self._free[size]
-        memory = free.pop() if free else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        try:
+            memory = free.pop()
+        except IndexError:  # Several threads may ask at once, so looking first would not do.
+            memory = _new_memory(size)
         flat = np.frombuffer(memory, dtype, count)
         weakref.finalize(flat, free.append, memory).atexit = False
         return flat.reshape(shape)
+
+
+def _new_memory(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # As NumPy does: large pages are quicker to get and to fill.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
