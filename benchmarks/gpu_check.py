@@ -20,10 +20,9 @@ from gpu_cases import CASES, data_of
 HERE = Path(__file__).parent
 # The contenders of a group prepare at the same time. Each group fits in an H100's memory.
 GROUPS = (
-    ("lstm", "lstm_256", "mlp", "embedding"),
-    ("cnn", "cnn_bfloat16", "transformer", "transformer_bfloat16"),
-    ("resnet", "numbers", "categories"),
-    ("resnet_bfloat16",),
+    ("lstm_256", "transformer", "transformer_bfloat16", "numbers", "categories"),
+    ("resnet", "lstm", "mlp"),
+    ("resnet_bfloat16", "cnn", "cnn_bfloat16", "embedding"),
 )
 COLUMNS = {
     **{"job": "{:,.0f}", "fit": "{:,.0f}", "over fit": "{:.2f}", "tuned": "{:,.0f}", "pytorch": "{:,.0f}"},

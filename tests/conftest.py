@@ -5,6 +5,8 @@ from contextlib import nullcontext
 import hypothesis
 import pytest
 
+from described import CPU, planning_for
+
 # No test may reach AWS or an instance-metadata address.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -62,6 +64,13 @@ def equal_bits():
     from tapetrain import keras_compat
 
     with keras_compat.op_determinism() if keras_compat.sees_gpu() else nullcontext():
+        yield
+
+
+@pytest.fixture
+def cpu_plan():
+    """For tests of what a CPU gets. On a machine with a GPU, that plan runs there."""
+    with planning_for(CPU):
         yield
 
 

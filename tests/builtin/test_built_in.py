@@ -133,6 +133,7 @@ def test_the_input_is_standardised_inside_the_model():
     )
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_the_same_examples_give_the_same_model_however_they_were_saved():
     x, y = table(classes=3).values()
     plain = trained(None, {"X": x, "y": y}, batch_size=8, epochs=2)

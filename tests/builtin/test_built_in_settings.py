@@ -60,6 +60,7 @@ def test_a_new_family_needs_only_its_place_in_the_table(monkeypatch):
     assert trained(None, table(), model_width=3).model.layers[1].units == 3
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_run_resumes_with_its_own_model_after_the_family_has_changed(monkeypatch):
     job = {"batch_size": 8, "lr_schedule": "constant"}
     expected = weights_of(trained(None, table(), epochs=2, **job))

@@ -70,6 +70,7 @@ def test_each_member_learns_alone_and_a_split_changes_nothing():
 
 
 @pytest.mark.parametrize("window", [None, 14])
+@pytest.mark.usefixtures("equal_bits")
 def test_a_resume_keeps_the_rule_and_every_bit(window):
     data = {"X": weekly(200)} if window else table(240)
     job = {"window": window, "label_keys": "X"} if window else SMALL
@@ -153,6 +154,7 @@ def test_an_example_with_the_weight_0_has_no_effect(classes):
     )
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_callback_that_only_logs_changes_nothing():
     job = {"epochs": 4, "lr": 0.05, **SMALL}
     plain, logged = (

@@ -46,6 +46,7 @@ def test_the_encoding_is_what_numpy_gives():
     assert words[:, :3].tolist() == [[good, bad, 0], [0, 0, 0], [bad, 1, 0], [good, 0, 0]]
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_resume_from_parquet_continues_the_csvs_run():
     frame, settings = customers(40), {"label_keys": "churn", "model_units": 4, "batch_size": 16}
     frame.iloc[:, ::-1].to_parquet("t.parquet")

@@ -144,6 +144,7 @@ def test_a_split_batch_and_its_padding_change_nothing():
     assert_all_close(weights_of(split), weights_of(whole), 1e-4)
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_the_plan_prints_settings_that_repeat_the_run():
     first = trained(None, table(), epochs=2)
     again = trained(None, table(), epochs=2, **dict(re.findall(r"(\w+)=(\S+)", plan(first)["chosen"])))
@@ -188,6 +189,7 @@ def test_batch_normalisation_is_exported_with_fresh_statistics():
 
 
 @pytest.mark.parametrize(("momentum", "warns"), [(0.999, True), (0.5, False)])
+@pytest.mark.usefixtures("equal_bits")
 def test_stale_statistics_in_a_users_model_stay_and_are_warned_of(capsys, momentum, warns):
     def build():
         norm = keras.layers.BatchNormalization(momentum=momentum)

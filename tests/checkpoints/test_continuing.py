@@ -94,6 +94,7 @@ def test_patience_starts_afresh():
 
 
 @pytest.mark.processes
+@pytest.mark.usefixtures("equal_bits")
 def test_more_epochs_train_on_after_the_recipes_own_length():
     first = trained(None, table(240), model_units=8, epochs=None, checkpoints="saved")
     again = trained(None, table(240), model_units=8, epochs=None, checkpoints="saved")

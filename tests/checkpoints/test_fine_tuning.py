@@ -28,6 +28,7 @@ def first(tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", ["run", "run/model", "run/model/000000001", "model.tar.gz", ""])
+@pytest.mark.usefixtures("equal_bits")
 def test_a_folder_or_an_archive_gives_its_model(first, place):
     run = started(str(first / place), DATA)
     assert_identical(weights_of(run), keras.saving.load_model(first / "run/model/model.keras").get_weights())

@@ -139,6 +139,7 @@ def test_ctrl_c_exports_the_model_so_far_and_marks_the_run_stopped(one_micro_bat
     assert not Path("out/output/failure").exists()
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_raising_epochs_continues_and_a_finished_run_only_writes_its_results_again():
     job = JOB | {"lr_schedule": "constant"}
     unbroken = fit("mlp", table(), output="unbroken", **job)

@@ -192,6 +192,7 @@ def test_validating_on_a_holdout_fetches_nothing(server, from_disk):
     assert not server.sent
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_killed_job_ends_as_an_unbroken_one_on_the_local_file(server, small_blocks, monkeypatch):
     path = save("bucket/train.npz", **table(60))
     assert_resumes_exactly(f"s3://{path}", monkeypatch, {"data": path, "shuffle": "blocks", "check": "quick"})

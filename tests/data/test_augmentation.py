@@ -86,6 +86,7 @@ def test_only_training_examples_are_changed():
     assert run.state.history[0]["val_loss"] == expected.state.history[0]["val_loss"]
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_killed_job_resumes_exactly_and_not_without_its_function(monkeypatch):
     assert_resumes_exactly(save("train.npz", **table()), monkeypatch, augment=jitter, micro_batch_size=3)
     with pytest.raises(InputError, match="augment was on and is off"):

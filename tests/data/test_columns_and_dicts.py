@@ -115,6 +115,7 @@ def test_a_dict_may_hold_none_and_text_of_any_width():
     assert (data.train.weights, data.statistics["train"].labels["y"].counts) == (None, [("a", 1), ("bb", 1)])
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_job_on_a_dict_resumes_exactly(monkeypatch):
     assert_resumes_exactly(MappingProxyType(table()), monkeypatch, {"data": table()})
 

@@ -61,6 +61,7 @@ def test_validation_is_the_end_of_each_series_and_shares_no_row_with_training(st
     np.testing.assert_allclose(data.statistics["train"].inputs["X"].mean, seen["X"].mean(axis=0), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_killed_job_on_a_series_ends_as_an_unbroken_one_on_the_ready_cut_windows(from_disk, monkeypatch):
     arrays = series(70)
     ready = {"data": cut([arrays], 6, 2, 1), "window": None, "stride": None, "horizon": None}

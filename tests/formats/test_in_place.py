@@ -96,6 +96,7 @@ def test_validation_data_never_needs_scratch_space(no_scratch):
     np.testing.assert_array_equal(found["X"], table(90, seed=1)["X"])
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_with_too_little_scratch_space_a_job_turns_to_blocks_and_keeps_to_them(no_scratch, monkeypatch, capsys):
     stored = {"data": table(100), "shuffle": "blocks"}
     assert_resumes_exactly(deflated("d.npz", **table(100)), monkeypatch, stored)

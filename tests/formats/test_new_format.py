@@ -48,6 +48,7 @@ def shards(monkeypatch):
 
 
 @pytest.mark.parametrize("shuffle", ["rows", "blocks"])
+@pytest.mark.usefixtures("equal_bits")
 def test_a_new_format_trains_the_same_model_as_an_archive(shards, either_way, shuffle):
     job = {"model_units": 3, "epochs": 2, "batch_size": 8, "shuffle": shuffle, "validation_split": 0.2}
     expected = trained("mlp", save("same.npz", **table()), **job)

@@ -135,6 +135,7 @@ def test_a_start_that_ended_before_its_first_save_finds_the_model_that_it_moved(
         assert (start.keras_file, start.checkpoint) == (Path("out/checkpoints/earlier-10/model/model.keras"), None)
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_predictions_go_through_a_pipe_a_device_and_a_link():
     os.mkfifo("pipe")
     Path("link").symlink_to("file.npz")

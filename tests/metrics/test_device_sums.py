@@ -69,6 +69,7 @@ def tagged(count=20):
     return {"X": x, "y": np.where(random.random(x.shape) < 0.1, -1, x % 3)}
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_job_gives_the_same_history_and_copies_no_prediction(monkeypatch):
     job = {"batch_size": 8, "micro_batch_size": 4, "ignore_label": -1, "validation": tagged(7)}
     job["metrics"] = "accuracy,f1,sparse_categorical_crossentropy"

@@ -134,6 +134,7 @@ def test_stock_callbacks_equal_fit_across_resumes_and_cost_no_speed():
 
 
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_begin"])
+@pytest.mark.usefixtures("equal_bits")
 def test_a_callback_of_ones_own_continues_exactly_after_a_stop(hook):
     def stop(number, logs):
         if number == 1:

@@ -145,6 +145,7 @@ def test_a_whole_batch_loss_on_sequences_of_many_lengths_equals_one_by_one():
 
 @pytest.mark.parametrize("micro_batch_size", [12, 5])
 @pytest.mark.processes
+@pytest.mark.usefixtures("equal_bits")
 def test_a_gan_resumes_exactly_and_skips_a_step_that_is_not_finite(micro_batch_size):
     job, build = {"micro_batch_size": micro_batch_size, **JOB}, PROGRAMS["a gan"].build
     unbroken = trained(build, {"X": X[:12]}, epochs=2, **job)

@@ -105,6 +105,7 @@ def test_a_failed_export_leaves_the_earlier_model_whole():
     np.testing.assert_array_equal(serve(X=table()["X"])["y"], before)
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_failed_last_check_keeps_the_weights_the_metrics_and_an_earlier_model(monkeypatch):
     def fail(*_):
         raise JobError("The served 'y' differs.")

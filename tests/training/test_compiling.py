@@ -6,9 +6,10 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from described import CPU, planning_for
 from support import assert_identical, started, trained, weights_of
 from tapetrain.kernels.compiled_layers import CompiledLayers
+
+pytestmark = pytest.mark.usefixtures("cpu_plan")
 
 
 def sequences(count=201):
@@ -34,11 +35,11 @@ def around(middle):
     ],
 )
 def test_the_choice_follows_the_layers_and_the_length_of_an_epoch(middle, count, compiled):
-    with planning_for(CPU):
-        run = started(around(middle), sequences(count), batch_size=2, validation_split=0, epochs=1000)
+    run = started(around(middle), sequences(count), batch_size=2, validation_split=0, epochs=1000)
     assert run.runner.training.xla == compiled
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_more_epochs_resume_a_compiled_run_with_dropout_and_a_short_batch_exactly():
     build, job = around(lambda x: layers.Dropout(0.5)(x)), {"batch_size": 2, "validation_split": 0}
     trained(build, sequences(), checkpoints="c", **job)

@@ -70,6 +70,7 @@ def test_a_call_that_fails_after_some_steps_saves_weights_that_match_the_step():
     assert saved.variables["weights"][0] == saved.variables["optimizer"][0] == saved.state.steps >= 4
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_vanished_file_saves_the_steps_that_were_taken(monkeypatch):
     monkeypatch.setattr(staging, "MEMORY_BYTES", 0)
     run = started(linear(), table(), checkpoints="c", epochs=50)

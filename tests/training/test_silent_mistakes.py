@@ -53,6 +53,7 @@ def test_an_automatic_micro_batch_counts_the_outputs():
     assert run.runner.batching.micro_batch_size == 2**23 // (4 * (4 + 5000))
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_bfloat16_best_weights_come_back_from_a_checkpoint():
     def build():
         hidden = keras.layers.Dense(2, dtype="bfloat16")

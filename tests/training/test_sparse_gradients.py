@@ -65,7 +65,7 @@ def test_any_optimizer_gives_the_dense_update(optimizer, job):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd, global_clipnorm", "adam"])
-def test_a_long_epoch_is_compiled_but_for_its_short_batch_and_stays_sparse(optimizer):
+def test_a_long_epoch_is_compiled_but_for_its_short_batch_and_stays_sparse(optimizer, cpu_plan):
     def build():
         return bag_of_words(OPTIMIZERS[optimizer]())
 
@@ -121,6 +121,7 @@ def test_a_row_whose_gradient_is_not_finite_skips_the_step_and_leaves_nothing_in
     assert_all_close(weights_of(run), dense_reference(build, data, reference.batches(24, 8)[::2]))
 
 
+@pytest.mark.usefixtures("equal_bits")
 def test_a_resume_is_exact():
     job = {"batch_size": 8, "micro_batch_size": 3}
     trained(bag_of_words, texts(), checkpoints="c", **job)

@@ -39,6 +39,7 @@ def hungry(*limits, **options):
 
 
 @pytest.mark.processes
+@pytest.mark.usefixtures("equal_bits")
 def test_out_of_memory_halves_the_micro_batch_and_leaves_no_trace(capsys):
     job = {"batch_size": 20, "epochs": 2}
     run = trained(hungry(6), table(), checkpoints="c", **job)
@@ -81,6 +82,7 @@ def fragile():
 
 
 @pytest.mark.parametrize("call_seconds", [0, 10])
+@pytest.mark.usefixtures("equal_bits")
 def test_a_non_finite_step_is_as_if_its_batch_were_not_there(call_seconds, monkeypatch, capsys):
     monkeypatch.setattr(graph_loop, "CALL_SECONDS", call_seconds)
     job, (x, y) = {"batch_size": 8, "micro_batch_size": 3, "shuffle": False}, table().values()
@@ -101,7 +103,8 @@ def test_divergence_fails_with_its_cause_and_keeps_a_good_checkpoint():
     assert os.listdir("out/model") == []
 
 
-def test_a_model_that_xla_cannot_compile_runs_without(capsys):
+@pytest.mark.usefixtures("equal_bits")
+def test_a_model_that_xla_cannot_compile_runs_without(capsys, cpu_plan):
     def build():
         text = layers.Lambda(lambda x: tf.strings.to_number(tf.strings.as_string(x)), output_shape=(5,))
         return keras.Sequential([keras.Input((5,)), text, layers.Dense(1, "sigmoid")])

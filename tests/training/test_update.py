@@ -87,6 +87,7 @@ def test_one_micro_batch_equals_keras_fit(xla):
 
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.processes
+@pytest.mark.usefixtures("equal_bits")
 def test_no_bit_depends_on_where_packs_and_calls_end(xla, monkeypatch):
     job = {
         "batch_size": 9,
