@@ -115,7 +115,8 @@ def test_padding_changes_no_result(per_step):
 @pytest.mark.parametrize("shape", [(9,), (9, 3), (1, 1), (5, 7, 3), (40, 33, 1)])
 def test_the_cnn_takes_any_size_and_a_split_changes_nothing(shape):
     data = {"X": np.random.default_rng(0).normal(size=(7, *shape)), "y": np.arange(7) % 3}
-    whole, split = (trained("cnn", data, micro_batch_size=size, optimizer="sgd", lr=0.1) for size in (7, 3))
+    job = {"optimizer": "sgd", "lr": 0.1, "precision": "float32"}
+    whole, split = (trained("cnn", data, micro_batch_size=size, **job) for size in (7, 3))
     assert_all_close(weights_of(split), weights_of(whole))
 
 

@@ -140,7 +140,7 @@ def test_a_label_that_is_the_next_input_is_not_looked_up():
 
 def test_a_split_batch_and_its_padding_change_nothing():
     job = {"epochs": 1, "batch_size": 16, "model_reads": "sequence", "model_dropout": 0, "optimizer": "sgd", "lr": 0.1}
-    whole, split = (trained(None, ragged_waves(), micro_batch_size=size, **job) for size in (16, 3))
+    whole, split = (trained(None, ragged_waves(), micro_batch_size=n, precision="float32", **job) for n in (16, 3))
     assert_all_close(weights_of(split), weights_of(whole), 1e-4)
 
 

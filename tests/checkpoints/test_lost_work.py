@@ -70,7 +70,7 @@ def test_a_signal_saves_and_stops_while_a_read_hangs(reads_before_the_stall, fro
     """After few reads the loop waits for the one that hangs. After many, only closing the stream does."""
     run, read, reads, released = (
         started(linear, table(), checkpoints="c", epochs=999),
-        BatchFormat.read,
+        BatchFormat.take,
         [],
         threading.Event(),
     )
@@ -82,7 +82,7 @@ def test_a_signal_saves_and_stops_while_a_read_hangs(reads_before_the_stall, fro
             released.wait(60)
         return read(*arguments)
 
-    monkeypatch.setattr(BatchFormat, "read", hanging)
+    monkeypatch.setattr(BatchFormat, "take", hanging)
     began = time.monotonic()
     try:
         with pytest.raises(signals.Stopped), signals.handled(), signals.deferred():

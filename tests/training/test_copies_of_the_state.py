@@ -38,6 +38,7 @@ def test_only_a_split_batch_has_an_accumulator(micro_batch_size, copies):
     assert len(of_the_kernels_shape) == 1 + copies
 
 
+@pytest.mark.usefixtures("cpu_plan")
 def test_the_copy_in_memory_is_gone_before_the_next_is_made(monkeypatch):
     made, left_over, detach = [], [], variables.detach
 

@@ -58,7 +58,8 @@ def test_which_errors_count(kind, words, expected):
 def test_the_cause_is_found_in_a_list_of_errors():
     cause = "assertion failed: [the token] [9] [is not in [0, 5)]"
     listed = f"2 root error(s) found.\n  (0) INVALID_ARGUMENT:  {cause}\n\t [[{{{{node a}}}}]]\n  (1) CANCELLED: no\n"
-    assert first_line(error_of(tf.errors.InvalidArgumentError, listed)) == f"InvalidArgumentError: {cause}"
+    error = error_of(tf.errors.InvalidArgumentError, listed)
+    assert first_line(error) == "InvalidArgumentError: the token 9 is not in [0, 5)"
 
 
 @pytest.mark.parametrize("words", [BACKWARD, "BiasGradGPU: dimensions exceed int32 bounds"])

@@ -47,6 +47,7 @@ def test_a_token_out_of_range_is_found_in_a_held_out_row():
         started(build, data, validation_split=0.25)
 
 
+@pytest.mark.usefixtures("cpu_plan")
 def test_an_automatic_micro_batch_counts_the_outputs():
     data = {"X": np.zeros((5000, 4), np.float32), "y": np.arange(5000)}
     run = started("mlp", data, batch_size=4096, model_units=2, xla=False)
@@ -60,7 +61,7 @@ def test_bfloat16_best_weights_come_back_from_a_checkpoint():
         return keras.Sequential([keras.Input((5,)), hidden, keras.layers.Dense(1, "sigmoid")])
 
     job = {"checkpoints": "c", "validation_split": 0.25, "optimizer": "sgd"}
-    best = [weight.astype(np.float32) for weight in trained(build, table(), **job).state.best_weights]
+    best = [np.float32(weight) for weight in trained(build, table(), **job).state.best_weights]
     resumed = started(build, table(), **job)
     resumed.model.set_weights([weight * 0 for weight in resumed.model.get_weights()])
     resumed.choose_weights()

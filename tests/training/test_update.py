@@ -194,6 +194,7 @@ def any_size():
     return keras.Sequential([keras.Input((None, None, 1)), *stack])
 
 
+@pytest.mark.usefixtures("cpu_plan")
 def test_100_sizes_in_one_batch_equal_example_by_example_and_trace_once():
     random = np.random.default_rng(0)
     sizes = [(height, width) for height in range(3, 13) for width in range(3, 13)] + [(4, 4)] * 9

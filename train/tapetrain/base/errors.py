@@ -51,6 +51,7 @@ def first_line(error: BaseException) -> str:
     if text.startswith(("Graph execution error", "in user code")):  # The cause comes after the stack.
         text = _last_of_a_stack(text)
     text = _FIRST_OF_SEVERAL.sub("", text)
+    text = message_of_assertion(text) or text
     lines = [line.strip() for line in text.splitlines() if "Exception encountered when" not in line]
     cause: list[str] = []
     for line in dropwhile(lambda line: not line, lines):  # Libraries break their sentences over lines.
@@ -58,6 +59,12 @@ def first_line(error: BaseException) -> str:
             break
         cause.append(line)
     return f"{type(error).__name__}: {shortened(' '.join(cause), 600)}" if cause else type(error).__name__
+
+
+def message_of_assertion(text: str) -> str | None:
+    """TensorFlow puts each piece of a failed assertion's message in brackets, and escapes its quotes."""
+    pieces = re.search(r"assertion failed: \[(.*)\]", text)
+    return pieces[1].replace("] [", " ").replace("\\'", "'").strip() if pieces else None
 
 
 def _last_of_a_stack(text: str) -> str:

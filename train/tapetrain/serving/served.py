@@ -11,7 +11,7 @@ import numpy as np
 
 from tapetrain import keras_compat
 from tapetrain.base import console, variables
-from tapetrain.base.errors import InputError, first_line, is_out_of_memory
+from tapetrain.base.errors import InputError, first_line, is_out_of_memory, message_of_assertion
 from tapetrain.base.inputs import Input
 from tapetrain.base.runtime import quietly, tf
 from tapetrain.data.streaming.batching import automatic_limit
@@ -77,8 +77,7 @@ class Served:
             answer = keras_compat.call_in_order(self._serve, tensors)
         except tf.errors.InvalidArgumentError as error:
             cause = re.sub(r"\{\{.*?\}\}", "", error.message).strip().splitlines()[0]  # Braces name graph nodes.
-            if parts := re.search(r"assertion failed: \[(.*)\]", error.message):
-                cause = parts[1].replace("] [", " ")
+            cause = message_of_assertion(error.message) or cause
             raise InputError(
                 f"The model refuses these examples: {cause}. Check them against its training data."
             ) from None
