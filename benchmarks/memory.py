@@ -1,16 +1,19 @@
-"""Peak resident memory of real jobs, summed over their processes.
+"""Peak resident memory of real jobs, summed over their processes, each under a limit of 2 GB as in a container.
 
-python benchmarks/memory.py [size] [in_place] [forms] [epochs] runs all cases or those named. `size` needs 20 GB of
-temporary disk and `in_place` 3 GB, and each takes about ten minutes on two cores.
+python benchmarks/memory.py [size] [in_place] [forms] [epochs] runs all cases or those named. `size` needs 9 GB of
+temporary disk and `in_place` 3 GB, and each takes five to ten minutes on two cores.
+The limit needs root, and version 1 of Linux's control groups.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 import zipfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +21,26 @@ import psutil
 
 from harness import TAPETRAIN
 
+LIMIT_BYTES = 2 * 10**9
+
+
+@contextmanager
+def memory_limit() -> Iterator[Callable[[], object]]:
+    """Make a control group below this process's own. Give the function with which a child joins it."""
+    own = next(line for line in Path("/proc/self/cgroup").read_text().splitlines() if ":memory:" in line)
+    group = Path(f"/sys/fs/cgroup/memory{own.split(':')[2]}", f"tapetrain-{os.getpid()}")
+    group.mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(LIMIT_BYTES))
+        yield lambda: (group / "cgroup.procs").write_text(str(os.getpid()))
+    finally:
+        group.rmdir()
+
 
 def measure(title: str, output: Path, *arguments: object) -> None:
     began, peak = time.monotonic(), 0
-    with psutil.Popen([*TAPETRAIN, *map(str, arguments), "--output", output], stdout=subprocess.DEVNULL) as job:
+    command = [*TAPETRAIN, *map(str, arguments), "--output", output]
+    with memory_limit() as join, psutil.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=join) as job:
         while job.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(process.memory_info().rss for process in (job, *job.children(recursive=True))))
@@ -35,7 +54,7 @@ def measure(title: str, output: Path, *arguments: object) -> None:
 
 
 def size() -> None:
-    for text in ("1.78GB", "17.8GB"):
+    for text in ("450MB", "8GB"):
         with tempfile.TemporaryDirectory() as folder:
             measure(f"The demo's LSTM, one epoch of {text}", Path(folder), "demo", "--size", text, "--epochs", 1)
 

@@ -29,7 +29,8 @@ size and shape, and the plan prints each choice in its row `chosen`. `model=tcn`
 
 `micro_batch_size=auto` starts with the device's whole part of the batch, and halves it when memory runs out. A CPU
 gives no such warning, so there it starts from at most 8 MB of input (but 64 examples, if those are under 128 MB) and
-at most 4,096 examples. On a GPU it starts from at most 512 MB.
+at most 4,096 examples. On a GPU it starts from what the model's activations and the card's memory allow,
+and from at most 512 MB of input.
 
 ## The learning rate
 
@@ -43,7 +44,7 @@ The cosine falls from 1, when the warm-up ends, to 0 at step `decay_steps`; `lr_
 | `SAGEMAKER_BASE_DIR` | Stands in for `/opt/ml` |
 | `TF_CONFIG` | [The hosts](distributed.md) |
 | `TAPETRAIN_ARRIVAL_SECONDS` | How long hosts wait for each other at the start: 900 |
-| `TF_CPP_MIN_LOG_LEVEL=0` | Shows TensorFlow's start-up messages |
+| `TF_CPP_MIN_LOG_LEVEL=0` | Shows TensorFlow's own log, which a job hides |
 | `CUDA_VISIBLE_DEVICES=-1` | Trains on the CPU of a host that has a GPU |
 """
 

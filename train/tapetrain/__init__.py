@@ -7,4 +7,4 @@ from tapetrain.api import dataset, fit
 from tapetrain.base.errors import GateError, InputError, JobError
 
 __all__ = ["GateError", "InputError", "JobError", "__version__", "dataset", "fit"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
