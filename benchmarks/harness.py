@@ -19,6 +19,11 @@ Work = Callable[[], object]
 TAPETRAIN = [sys.executable, "-m", "tapetrain"]
 
 
+def never_held() -> Any:
+    """Read short rows from their file, as a job does whose host has too little memory to hold them."""
+    return mock.patch("tapetrain.formats.staging.MEMORY_SHARE_FOR_SHORT_ROWS", 0)
+
+
 class Job:
     """Each call is a whole job of two epochs, and gives the second one's seconds per example."""
 
@@ -51,7 +56,8 @@ class ColdJob(Job):
             evict(self.path)
             read_before.append(_bytes_from_disk())
 
-        seconds = Job(self.model, self.path, callbacks=[keras.callbacks.LambdaCallback(drop)], **self.settings)()
+        with never_held():
+            seconds = Job(self.model, self.path, callbacks=[keras.callbacks.LambdaCallback(drop)], **self.settings)()
         if _bytes_from_disk() - read_before[-1] < self.path.stat().st_size / 2:
             sys.exit(f"{self.path} was not read from a disk. Set TMPDIR to a folder on one.")
         return seconds
@@ -91,11 +97,11 @@ def compare(
                 rates[name].append(amount / (time.perf_counter() - began))
     medians = {name: statistics.median(values) for name, values in rates.items()}
     ours = [name for name in contenders if name.startswith("tapetrain")]
-    print(f"\n{title}\n  {unit + ' per second':<44}{'median':>10}{'least':>10}{'most':>10}  tapetrain's ratio")
+    print(f"\n{title}\n  {unit + ' per second':<44}{'median':>12}{'least':>12}{'most':>12}  tapetrain's ratio")
     for name, values in rates.items():
         ratios = "" if name in ours else ", ".join(_ratio(rates[own], values) for own in ours)
         figures = "".join(
-            f"{value:>10,.{0 if value > 99 else 2}f}" for value in (medians[name], min(values), max(values))
+            f"{value:>12,.{0 if value > 99 else 2}f}" for value in (medians[name], min(values), max(values))
         )
         print(f"  {name:<44}{figures}  {ratios}", flush=True)
 

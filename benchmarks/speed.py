@@ -1,7 +1,6 @@
 """tapetrain beside its peers. Run all cases, or name some: python benchmarks/speed.py lstm mlp"""
 
 import inspect
-import json
 import math
 import os
 import platform
@@ -22,7 +21,7 @@ import tensorflow as tf
 
 import peers
 import tapetrain
-from harness import TAPETRAIN, ColdJob, Job, PlainJob, Work, compare, evict
+from harness import ColdJob, Job, PlainJob, Work, compare, evict, never_held
 from tapetrain import demo, keras_compat
 from tapetrain.data.order import Order
 from tapetrain.kernels.fused_layers import fused
@@ -229,6 +228,7 @@ def xla(folder: Path) -> None:
         )
 
 
+@never_held()
 def cold(folder: Path) -> None:
     """A 4 GB archive that is dropped from the page cache before every measurement."""
     path = demo.write_data(folder, 4 * 10**9).train
@@ -272,14 +272,6 @@ def cold(folder: Path) -> None:
         "a plain sequential read": read_through,
     }
     compare("The checking pass on that archive", path.stat().st_size // 10**6, "MB", contenders, 3, lambda: evict(path))
-
-    evict(path)
-    with running(
-        folder, *TAPETRAIN, "train", "--train", path, "--output", "out", "--check", "quick", "--model", "lstm"
-    ):
-        time.sleep(60)
-    waited = json.loads((folder / "out/output/data/metrics.json").read_text())["performance"]["data_wait"]
-    print(f"\nThe LSTM on that cold archive waits for data {waited:.2%} of the time.")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import urllib.request
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import s3_server
 import tapetrain
-from harness import Job, compare, evict
+from harness import Job, compare, evict, never_held
 from tapetrain import demo
 from tapetrain.base import console, hardware
 from tapetrain.base.runtime import keras
-from tapetrain.formats import staging
 
 RANDOM = np.random.default_rng(0)
 
@@ -51,14 +51,14 @@ def rows(folder: Path) -> None:
             for start in range(0, len(x) - len(out), len(out)):
                 x.take(order[start : start + len(out)], 0, out, "clip")
 
-        for share in (staging.MEMORY_SHARE_FOR_SHORT_ROWS, 0)[: 1 + (width < 10**4)]:
-            with mock.patch.object(staging, "MEMORY_SHARE_FOR_SHORT_ROWS", share):
+        for held in (True, False) if width < 10**4 else (False,):
+            with nullcontext() if held else never_held():
                 contenders = {
                     "tapetrain.dataset": partial(drain, tapetrain.dataset(path, batch_size)),
                     "tapetrain, a job": Job(idle, path, batch_size=batch_size, metrics="accuracy"),
                     "np.take from memory, on one core": take,
                 }
-                title = f"Rows of {console.size(4 * width)}, in batches of {batch_size}" + ", never held" * (not share)
+                title = f"Rows of {console.size(4 * width)}, in batches of {batch_size}" + ", never held" * (not held)
                 compare(title, len(x), "rows", contenders, 3)
 
 
