@@ -179,6 +179,52 @@ def types_of_convolutions(graph):
     return {tf.as_dtype(node.attr["T"].type).name for node in nodes if node.op.startswith("Conv2D")}
 
 
+def test_the_steps_around_an_unknown_token_are_not_saved():
+    def build():
+        tokens = keras.Input((3,), dtype="int32")
+        return keras.Model(tokens, layers.Dense(1)(layers.Flatten()(layers.Embedding(10, 4)(tokens + 1))))
+
+    data = {"X": RANDOM.integers(0, 9, (640, 3)), "y": RANDOM.normal(size=640)}
+    data["X"][300] = 9
+    job = {"batch_size": 4, "shuffle": False, "checkpoints": "c", "checkpoint_seconds": 0}
+    with long_job_on_a_gpu():
+        with pytest.raises(InputError, match="the token 10"):
+            trained(build, data, **job)
+        resumed = started(build, data, **job)
+    assert 0 < resumed.state.steps == resumed.learner.update.optimizer.iterations.numpy() <= 75
+
+
+def test_what_lookups_give_counts_towards_the_size_of_a_pack(monkeypatch):
+    def build():
+        code = keras.Input((1,), dtype="int64")
+        one_hot = layers.IntegerLookup(vocabulary=list(range(1, 4000)), output_mode="one_hot")(code)
+        return keras.Model(code, layers.Dense(1)(one_hot))
+
+    sizes, run = [], GraphLoop.run
+
+    def noted(loop, feed):
+        sizes.append(sum(np.asarray(it).nbytes for it in feed.packs[0].micro_batches.inputs.values()))
+        return run(loop, feed)
+
+    monkeypatch.setattr(GraphLoop, "run", noted)
+    with long_job_on_a_gpu():
+        trained(build, {"X": RANDOM.integers(0, 4000, (8192, 1)), "y": RANDOM.normal(size=8192)}, epochs=1)
+    assert 2**25 < max(sizes) <= 2**26
+
+
+def test_a_compiled_step_holds_no_int32_variable():
+    """TensorFlow keeps those on the host, where a step that XLA compiles for a GPU cannot reach them."""
+
+    def build():
+        pooled = [layers.Embedding(2**15, 4), layers.GlobalAveragePooling1D(), layers.Dropout(0.1), layers.Dense(1)]
+        return keras.Sequential([keras.Input((3,), dtype="int32"), *pooled])
+
+    with long_job_on_a_gpu():
+        run = started(build, {"X": RANDOM.integers(0, 9, (48, 3)), "y": np.arange(48.0)}, **JOB, micro_batch_size=4)
+    assert run.runner.training.xla
+    assert tf.int32 not in {variable.dtype for variable in run.runner.training.loop.graph.variables}
+
+
 def test_built_in_convolutions_train_in_bfloat16_and_are_exported_in_float32():
     run = same_on_both("cnn", IMAGES, tolerance=0.03, model_dropout=0, metrics="brier")
     assert types_of_convolutions(run.runner.training.loop.graph) == {"bfloat16"}

@@ -116,8 +116,18 @@ def test_a_gpus_plan_on_two_devices_and_on_two_hosts_equals_whole_batches():
     assert (on_hosts(2, in_one_pass)[0], codes) == ([0, 0], [0])
     first, second = log.split("Plan")[1:]
     assert "with XLA" in first and "in one pass" not in first and "in one pass" in second
+    assert "XLA cannot compile" not in log
     for name in ("out", "out1", "host0", "host1"):
         assert_equals_one_device(name, whole)
+
+
+def test_a_compiled_step_in_which_one_device_has_fewer_micro_batches():
+    job = {"batch_size": 5, "micro_batch_size": 2, "drop_remainder": True, "epochs": 1}
+    data = {"data": table(50, classes=3), "validation": table(10, classes=3, seed=1)}
+    whole = trained(worker.build, **data, **JOB | job)
+    codes, (log,) = finish([work("out", job | {"gpu_plan": True}, LOGICAL_DEVICES="2")])
+    assert codes == [0] and "with XLA" in log and "XLA cannot compile" not in log
+    assert_equals_one_device("out", whole)
 
 
 def test_losses_over_the_batch_and_own_steps_on_two_devices_and_two_hosts_with_callbacks():

@@ -35,7 +35,9 @@ class CompiledLayers:
             for layer, token in zip(self._embeddings, copy.numpy(), strict=True):
                 if token:
                     cause = f"the token {token} is not in [0, {layer.input_dim}), the range of {layer.name!r}"
-                    raise InputError(f"The model or its loss failed on a batch: {cause}.")
+                    # As the assertion that XLA dropped would have, this marks the steps of the last call as spoilt.
+                    failure = tf.errors.InvalidArgumentError(None, None, cause)
+                    raise InputError(f"The model or its loss failed on a batch: {cause}.") from failure
 
     def _note(self, layer: keras.layers.Embedding, unknown: tf.Tensor) -> tf.Operation:
         if keras_compat.in_nested_function():  # The export could reuse such a trace, and lacks the variable.

@@ -115,7 +115,7 @@ class GraphLoop:
         """Run the schedule's rows from start to stop. Return by row: whether applied, and each replica's measures."""
         on_replica = partial(self._run_row, graph)
         if graph.compiled and not self._alone:
-            on_replica = _function(on_replica, xla=True)
+            on_replica = partial(_function(on_replica, xla=True))  # Bare, it may be compiled for all replicas as one.
 
         def run_row(index: tf.Tensor, applied: tf.Tensor, tables: tuple) -> tuple[tf.Tensor, tf.Tensor, tuple]:
             tables = self._devices.on_each(on_replica, tuple(zip(packs, tables, strict=True)), index)
@@ -160,12 +160,13 @@ class GraphLoop:
 
 def _graphs(packer: Packer, xla: str, static_sizes: bool) -> list[_Graph]:
     """The graphs to trace. A pack takes the one for its size if there is one, and else the one for any size."""
-    loader = packer.loader
+    loader, batching = packer.loader, packer.loader.batching
     if xla == "none":
         return [_Graph(False, loader.only_size if static_sizes else None)]
-    sizes = loader.batching.usual_sizes
+    sizes = batching.usual_sizes
     usual = _Graph(True, min(sizes) if len(sizes) == 1 and not loader.splits_by_shape else None)
-    has_others = loader.batching.short_batch or loader.batching.shards or loader.examples.ragged
+    one_may_wait = batching.replicas > 1 and not batching.even
+    has_others = batching.short_batch or batching.shards or loader.examples.ragged or one_may_wait
     return list(dict.fromkeys([usual, _Graph(xla == "all", None)])) if has_others else [usual]
 
 

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, Self
 
+import numpy as np
+
 from tapetrain import keras_compat
-from tapetrain.base.inputs import Batch
+from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.stream import as_the_model_takes_it, batch_spec
@@ -36,6 +38,7 @@ class HostStage:
     ) -> None:
         """`look_up` takes a micro-batch's arrays, and gives a result for each of the `calls`."""
         self._calls = {f"{_PREFIX}{index}": layer for index, (layer, _) in enumerate(calls)}
+        self._spec = spec
         self._text = {name: tensor for name, tensor in spec.inputs.items() if tensor.dtype == tf.string}
         self._results = [tf.TensorSpec(result.shape, result.dtype) for _, result in calls]
 
@@ -86,6 +89,11 @@ class HostStage:
         """Stage a pack's micro-batches, which must all have one size."""
         with tf.device("/cpu:0"):
             return self._with(batches, self._of_pack(batches))
+
+    def added_bytes(self, sample: Batch[np.ndarray]) -> int:
+        """The size of the lookups' results for one example. With `output_mode="one_hot"` they dwarf the text."""
+        results = self._of_pack(map_batches(lambda rows, it: tf.constant(rows[None], it.dtype), sample, self._spec))
+        return sum(result.shape.num_elements() * result.dtype.size for result in results) // len(sample.weights)
 
     def staged_spec(self, batches: Batch[tf.TensorSpec]) -> Batch[tf.TensorSpec]:
         return self._with(batches, _stacked(self._results))

@@ -46,8 +46,9 @@ class StepRunner:
         # Hosts meet after each pass, to agree that all can go on. One host runs many steps in one call.
         self.pass_by_pass = cluster.hosts.count > 1 or options.one_step_per_call
         length = loader.padded_length(for_all=plan.xla == "all") if self.xla else None
+        added = host_stage.added_bytes(loader.format.sample(loader.examples)) if host_stage else 0
         packer = Packer(
-            loader, step.passes, devices.local_replicas, self.pass_by_pass, self.xla, plan.pack_bytes, length
+            loader, step.passes, devices.local_replicas, self.pass_by_pass, self.xla, plan.pack_bytes, length, added
         )
         feeder = Feeder(packer, plan.xla, host_stage, devices.to_prefetch_to)
         measurer = Measurer(scorer, loader, step.scored_pass)

@@ -71,6 +71,7 @@ class Packer:
     fixed_shapes: bool = False  # For XLA: whether all micro-batches of a pack must have one size.
     pack_bytes: int = PACK_BYTES
     length: int | None = None  # Micro-batches up to this length share a pack, since all will be padded to it.
+    added_bytes: int = 0  # What an example grows by before it reaches the device.
 
     def readers(self) -> list[Reader]:
         """Make one reader per replica. Keep them across epochs: each begins to read the next epoch early."""
@@ -146,7 +147,7 @@ class Packer:
         """The most micro-batches in a pack, and the most rows in its schedule."""
         batching, examples = self.loader.batching, self.loader.examples
         rows, repeats = batching.largest_micro_batch, batching.updates_per_batch * self.passes
-        per_step, micro_batch_bytes = batching.accumulation_steps, rows * examples.example_bytes
+        per_step, micro_batch_bytes = batching.accumulation_steps, rows * (examples.example_bytes + self.added_bytes)
         held = max(self.pack_bytes // micro_batch_bytes, 1)
         if self.loader.augmentation:
             held = min(held, max(MOST_AUGMENTED // rows, 1))

@@ -1,7 +1,6 @@
 """Convert the chosen columns of tables into arrays in scratch space, in one pass and in flat memory."""
 
 import hashlib
-import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from isal import isal_zlib
 from pydantic import BaseModel
 
 from tapetrain.base import console
-from tapetrain.base.errors import InputError, JobError
+from tapetrain.base.errors import InputError
 from tapetrain.base.hardware import host_cores
 from tapetrain.base.inputs import TableColumn
 from tapetrain.base.peers import ALONE, Peers
@@ -22,7 +21,7 @@ from tapetrain.formats.members import Member, MemberElsewhere, Rows, StoredRows
 from tapetrain.formats.sources import Array, Source
 from tapetrain.formats.tables.cells import BadCell, values_of
 from tapetrain.formats.tables.store import ConvertedMember, NumberRows, Spool, TextRows
-from tapetrain.formats.tables.table import Cells, Table, match_names
+from tapetrain.formats.tables.table import Cells, Table, blaming_scratch, match_names
 from tapetrain.storage.spans import MOST_THREADS, ahead
 
 T = TypeVar("T")
@@ -73,7 +72,7 @@ class Conversion:
         spellings = [held_names(source, names) for source in sources]
         own: list[Any] = [None] * len(sources)
         self._first_rows, done = [], 0
-        try:
+        with blaming_scratch(scratch_dir):
             self._writers = {bundle.key: _Writer(bundle, scratch_dir) for bundle in bundles}
             with console.progress("Reading tables", 0, "rows") as progress:
                 for number, source in enumerate(sources):
@@ -81,11 +80,6 @@ class Conversion:
                     if source.table:
                         own[number] = self._convert(source.table, spellings[number], progress).model_dump()
                         done += own[number]["rows"]
-        except OSError as error:
-            where = scratch_dir or tempfile.gettempdir()
-            raise JobError(
-                f"Cannot write the converted table to {where}: {error.strerror}. Set scratch_dir to another folder."
-            ) from None
         told = zip(*peers.gather(own), strict=True)
         self.files = [Converted(**next(filter(None, versions))) for versions in told]
         self.rows, self.left_out = sum(file.rows for file in self.files), sum(file.left_out for file in self.files)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tapetrain.base.errors import InputError, first_line
-from tapetrain.formats.tables.table import Table, rows_at_once
+from tapetrain.formats.tables.table import Table, blaming_scratch, rows_at_once
 from tapetrain.storage.file import File
 
 MEMORY_BYTES = 2**28  # For the columns that are read side by side.
@@ -103,7 +103,7 @@ def _bands(names: list[str], costs: list[int]) -> list[list[str]]:
 
 @contextmanager
 def _spilled(batches: Iterator[pa.RecordBatch], scratch_dir: str | None) -> Iterator[Iterator[pa.RecordBatch]]:
-    with tempfile.TemporaryFile(dir=scratch_dir) as file:
+    with blaming_scratch(scratch_dir), tempfile.TemporaryFile(dir=scratch_dir) as file:
         if (first := next(batches, None)) is None:
             yield iter(())
             return

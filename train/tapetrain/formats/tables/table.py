@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import tempfile
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from tapetrain.base.errors import InputError
+from tapetrain.base.errors import InputError, JobError
 from tapetrain.formats.members import Member
 from tapetrain.storage.file import File, Place
 
@@ -108,3 +109,14 @@ def match_names(wanted: Iterable[str], held: Iterable[str]) -> dict[str, str]:
 
 def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@contextmanager
+def blaming_scratch(scratch_dir: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = scratch_dir or tempfile.gettempdir()
+        raise JobError(
+            f"Cannot write the converted table to {where}: {error.strerror}. Set scratch_dir to another folder."
+        ) from None

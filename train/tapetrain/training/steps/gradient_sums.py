@@ -58,7 +58,7 @@ class SlottedSum(RunningSum):
         # An epoch's short last batch is cut into fewer parts, which may be larger.
         parts = cut(range(batching.short_batch), batching.micro_batch_size)
         self._room = max([1, *(len(part) / batching.largest_micro_batch for part in parts)])
-        self._used = tf.Variable(0, trainable=False)
+        self._used = tf.Variable(0, dtype=tf.int64, trainable=False)  # An int32 would stay on the host.
 
     def add(self, gradient: Gradient) -> None:
         if isinstance(gradient, tf.IndexedSlices):
