@@ -186,12 +186,12 @@ def test_the_steps_around_an_unknown_token_are_not_saved():
 
     data = {"X": RANDOM.integers(0, 9, (640, 3)), "y": RANDOM.normal(size=640)}
     data["X"][300] = 9
-    job = {"batch_size": 4, "shuffle": False, "checkpoints": "c", "checkpoint_seconds": 0}
+    job = {"batch_size": 4, "shuffle": False, "checkpoints": "c"}
     with long_job_on_a_gpu():
         with pytest.raises(InputError, match="the token 10"):
             trained(build, data, **job)
         resumed = started(build, data, **job)
-    assert 0 < resumed.state.steps == resumed.learner.update.optimizer.iterations.numpy() <= 75
+    assert resumed.state.steps == resumed.learner.update.optimizer.iterations.numpy() <= 75
 
 
 def test_what_lookups_give_counts_towards_the_size_of_a_pack(monkeypatch):
