@@ -168,7 +168,7 @@ def _repays_on_a_gpu(model: ModelFacts, work: Workload, settings: Settings) -> b
 
 
 def _seconds_to_compile(model: ModelFacts) -> float:
-    """Fitted to jobs on an H100, as is `_seconds_saved`. A step's passes would multiply both."""
+    """A rough guess for an H100, as is `_seconds_saved`. A step's passes would multiply both."""
     return 2 + 0.15 * len(model.layer_types) + 3 * len(model.lstms_and_grus)
 
 
