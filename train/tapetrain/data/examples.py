@@ -175,8 +175,8 @@ class Examples:
         source = self.held.get(column, column)
         if out is None:
             return source.take(rows, fill, dtype or column.dtype)
-        # Any other type is cast as the values are copied.
-        values = source.take(rows, fill, out.dtype if column.ragged else None, None if column.ragged else out)
+        # Values of another type than `out` are cast as they are copied below.
+        values = source.take(rows, fill, out.dtype) if column.ragged else source.take(rows, fill, None, out)
         if values is not out:
             if values.shape != out.shape:
                 out[...] = fill

@@ -4,6 +4,7 @@ On a GPU a time step costs what its kernels take to launch. Here it has one prod
 way. All other products are done once for the whole sequence.
 """
 
+import math
 from collections.abc import Callable
 
 from tapetrain.base.runtime import keras, tf
@@ -31,8 +32,8 @@ def _unrolled_steps(steps: int | None) -> int:
     """Spread a known number of steps evenly over the turns, so that few are wasted."""
     if not steps:
         return UNROLLED_STEPS
-    turns = -(-steps // UNROLLED_STEPS)
-    return -(-steps // turns)
+    turns = math.ceil(steps / UNROLLED_STEPS)
+    return math.ceil(steps / turns)
 
 
 def _recur(

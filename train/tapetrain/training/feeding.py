@@ -25,12 +25,15 @@ class Feed(NamedTuple):
 class Feeder:
     def __init__(self, packer: Packer, xla: str, host_stage: HostStage | None, devices: tuple[str, ...]) -> None:
         """`xla` is as in the execution plan. There is one of the `devices` for each replica, or none to copy to."""
-        self._packer, self.xla, self.host_stage, self._devices = packer, xla, host_stage, devices
-        self.spec = self.compiled_spec = pack_spec(packer.loader.format)
+        self.xla, self.host_stage, self._devices = xla, host_stage, devices
+        self._format, self._batching = packer.loader.format, packer.loader.batching
+        self._length, self._limits = packer.length, packer.limits
+        self.spec = self.compiled_spec = pack_spec(self._format)
         if host_stage:
             self.compiled_spec = self.spec._replace(micro_batches=host_stage.staged_spec(self.spec.micro_batches))
-        specs = {False: self.spec, True: self.compiled_spec} if devices else {}
-        self._copy = {compiled: _copier(spec.micro_batches, devices) for compiled, spec in specs.items()}
+        if devices:
+            self._copy = _copier(self.spec.micro_batches, devices)
+            self._copy_compiled = _copier(self.compiled_spec.micro_batches, devices) if host_stage else self._copy
 
     def __call__(self, packs: tuple[Pack[tf.Tensor], ...]) -> Feed:
         schedules = [np.asarray(pack.schedule) for pack in packs]
@@ -41,28 +44,28 @@ class Feeder:
         return Feed(self._on_devices(packs, compiled) if self._devices else packs, compiled, schedules, targets)
 
     def _is_usual(self, pack: Pack) -> bool:
-        loader, length = self._packer.loader, self._packer.length
-        inputs = pack.micro_batches.inputs
-        is_too_long = length and loader.format.length_of({name: it.shape[2:] for name, it in inputs.items()}) > length
-        return pack.micro_batches.weights.shape[1] in loader.batching.usual_sizes and not is_too_long
+        shapes = {name: array.shape[2:] for name, array in pack.micro_batches.inputs.items()}
+        is_too_long = self._length and self._format.length_of(shapes) > self._length
+        return pack.micro_batches.weights.shape[1] in self._batching.usual_sizes and not is_too_long
 
     def _of_fixed_shape(self, pack: Pack) -> Pack:
         """XLA compiles anew for every shape, so fill the pack up. Its schedule never runs what is added."""
         batches: Batch = self.host_stage.staged(pack.micro_batches) if self.host_stage else pack.micro_batches
-        most_held, most_runs = self._packer.limits
-        if self._packer.length:
+        most_held, most_runs = self._limits
+        if self._length:
             fills = map_batches(lambda _: 0, batches)
-            fills = fills._replace(inputs=dict.fromkeys(batches.inputs, self._packer.loader.format.padding))
+            fills = fills._replace(inputs=dict.fromkeys(batches.inputs, self._format.padding))
             batches = map_batches(self._lengthened, batches, self.compiled_spec.micro_batches, fills)
         return Pack(map_batches(partial(_filled_up, most_held), batches), _filled_up(most_runs, pack.schedule))
 
     def _lengthened(self, array: tf.Tensor, spec: tf.TensorSpec, fill: float) -> tf.Tensor:
-        sizes: list = [size or self._packer.length for size in spec.shape[2:]]
+        sizes: list = [size or self._length for size in spec.shape[2:]]
         return _padded(array, [*array.shape[:2], *sizes], fill)
 
     def _on_devices(self, packs: tuple[Pack, ...], compiled: bool) -> tuple[Pack, ...]:
         """The schedules stay behind, because a loop that XLA does not compile reads them on the host."""
-        copies = self._copy[compiled](tuple(pack.micro_batches for pack in packs))
+        copy_all = self._copy_compiled if compiled else self._copy
+        copies = copy_all(tuple(pack.micro_batches for pack in packs))
         return tuple(pack._replace(micro_batches=copy) for pack, copy in zip(packs, copies, strict=True))
 
 

@@ -125,9 +125,8 @@ class StepRunner:
         except tf.errors.OpError as error:
             if is_out_of_memory(error):
                 doubt = " cuDNN and XLA also fail this way if they do not suit the GPU or the driver: "
-                mine = {
-                    "memory": "" if isinstance(error, tf.errors.ResourceExhaustedError) else doubt + first_line(error)
-                }
+                is_certain = isinstance(error, tf.errors.ResourceExhaustedError)
+                mine = {"memory": "" if is_certain else doubt + first_line(error)}
             elif isinstance(error, tf.errors.InvalidArgumentError | tf.errors.UnimplementedError):
                 raise InputError(f"The model or its loss failed on a batch: {first_line(error)}") from error
             else:
