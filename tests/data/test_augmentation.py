@@ -157,7 +157,7 @@ def test_what_training_would_misread_is_refused(labels, change, message):
 
 def test_a_step_does_not_wait_until_very_many_tiny_examples_are_changed():
     packer = Packer(loader_of(prepared(table(20_000)), batch_size=64, augmentation=Augmentation(jitter, 0)))
-    (pack,), _ = next(packer.of_epoch(packer.readers(), 0, 0))
+    (pack,) = next(packer.packs(0, 0)).of_replicas
     assert pack.micro_batches.weights.shape == (32, 64)
 
 

@@ -70,6 +70,13 @@ def shifted(example, rng):
     return example | {"X": example["X"] + rng.random()}
 
 
+def to_the_epochs_end(stream):
+    for packs in stream:
+        yield packs
+        if packs.ends_epoch:
+            return
+
+
 @given(
     source=st.sampled_from(list(SOURCES)),
     shuffle=st.sampled_from(["rows", "blocks", "false"]),
@@ -91,11 +98,11 @@ def test_the_packs_are_the_same_for_any_number_of_readers(
     done = loader.batching.examples_before(step)
     order = loader.rows(epoch, np.arange(done, len(data.train)))
     alone = replace(packer, loader=replace(loader, cores=1))
-    packs, expected = (list(it.of_epoch(it.readers(), epoch, step)) for it in (packer, alone))
+    packs, expected = (list(to_the_epochs_end(it.packs(epoch, step))) for it in (packer, alone))
     for ours, theirs in zip(tf.nest.flatten(packs), tf.nest.flatten(expected), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
     if source not in ("many lengths", "windows", "table") and not augments:  # And they are the right ones.
-        runs = [(pack.micro_batches.inputs["X"], row) for (pack,), _ in packs for row in pack.schedule]
+        runs = [(pack.micro_batches.inputs["X"], row) for (pack,), *_ in packs for row in pack.schedule]
         np.testing.assert_array_equal(np.concatenate([x[row[-1], : row[0]] for x, row in runs]), X[order])
 
 
@@ -103,7 +110,10 @@ def test_an_object_that_is_safe_for_threads_is_read_by_several_at_once(many_read
     rows = Rows(thread_safe=True)
     loader = replace(loader_of(prepared({"X": rows, "y": Y}), batch_size=3), cores=3)
     rows._inside = threading.Barrier(3, timeout=20).wait
-    loader.reader().read(0, np.array([0, 2, 4]))
+    reader = loader.reader()
+    reads = [reader.deferred(0, np.array([position])) for position in (0, 2, 4)]
+    found = [batch.inputs["X"][0] for batch in reader.run_ahead(reads, 1)]
+    np.testing.assert_array_equal(found, X[loader.rows(0, np.array([0, 2, 4]))])
 
 
 def test_memory_comes_back_only_when_its_last_view_and_tensor_are_gone():

@@ -15,12 +15,12 @@ class Group(NamedTuple):
     values: np.ndarray
 
 
-def read_groups(column: Column, rows: np.ndarray, dtype: np.dtype, room: np.ndarray | None = None) -> list[Group]:
-    """Read these rows, grouped by shape. If all have one shape, they may be read into `room`."""
+def read_groups(column: Column, rows: np.ndarray, dtype: np.dtype, out: np.ndarray | None = None) -> list[Group]:
+    """Read these rows, grouped by shape. If all have one shape, they may be read into `out`."""
     if not len(rows):
         return []
     if not column.ragged:
-        return [Group(rows, column.take(rows, 0, dtype, None if room is None else room[: len(rows)]))]
+        return [Group(rows, column.take(rows, 0, dtype, out))]
     shapes = column.shapes(rows)
     padded, kinds = column.take(rows, dtype=dtype), np.unique(shapes, axis=0, return_inverse=True)[1]
     corners: list[tuple] = [(places, *map(slice, shapes[places[0]])) for places in places_by_value(kinds.reshape(-1))]

@@ -30,7 +30,7 @@ def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Gener
     try:
         for item in items:
             coming.append(pool.submit(function, item))
-            if len(coming) > threads:
+            if len(coming) > threads or coming[0].done():
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapetrain.base.recycling import Recycler
 from tapetrain.data.examples import Examples
 from tapetrain.data.order import Order
 from tapetrain.data.streaming.batching import Batching
@@ -13,7 +14,6 @@ from tapetrain.formats.columns import Column
 from tapetrain.formats.held import Held, read_groups
 
 Number = tuple[int, int]  # An epoch, and one of its buffers.
-Room = dict[Column, np.ndarray]
 _MOST_HELD = 2
 
 
@@ -34,13 +34,11 @@ class Buffers:
     def __init__(self, examples: Examples, order: Order, batching: Batching, replicas: range) -> None:
         self._examples, self._order, self._batching, self._replicas = examples, order, batching, replicas
         self._buffers: dict[Number, Future[_Buffer]] = {}
-        # A buffer that is done with hands its memory on, since the system takes long to clear new memory.
-        self._rooms: dict[Number, Room] = {}
-        self._free_rooms: list[Room] = []
+        self._recycler = Recycler()
         self._background = ThreadPoolExecutor(1)
 
     def holding(self, epoch: int, positions: np.ndarray) -> tuple[Examples, np.ndarray]:
-        """Hold the examples at these positions in memory until the next call. Give them, and their rows."""
+        """Give examples that hold those at these positions in memory, and their rows."""
         low = positions.min()
         # Another pass or another replica may go back to the start of the batch.
         back = max(low - min(self._batching.batch_size, self._order.buffer_rows // 2), 0)
@@ -59,13 +57,11 @@ class Buffers:
     def _keep_only(self, numbers: list[Number]) -> None:
         for number in self._buffers.keys() - set(numbers):
             self._buffers.pop(number).cancel()
-            self._free_rooms.append(self._rooms.pop(number))
         for number in numbers:
             if number not in self._buffers:
-                self._rooms[number] = room = self._free_rooms.pop() if self._free_rooms else {}
-                self._buffers[number] = self._background.submit(self._read, *number, room)
+                self._buffers[number] = self._background.submit(self._read, *number)
 
-    def _read(self, epoch: int, number: int, room: Room) -> _Buffer:
+    def _read(self, epoch: int, number: int) -> _Buffer:
         examples, batching = self._examples, self._batching
         positions = np.arange(*self._order.buffer_bounds(number))
         rows = examples.rows(self._order.examples(epoch, positions))
@@ -74,9 +70,8 @@ class Buffers:
         for column in (column for column in examples.columns if not column.stored.in_memory):
             is_input = column not in (*examples.labels.values(), examples.weights)
             dtype = column.fed_dtype if is_input and column.dtype == np.float64 else column.dtype
-            if not column.ragged and len(room.get(column, ())) < len(own):
-                room[column] = np.empty((len(own), *column.largest), dtype)
-            held[column] = Held(read_groups(column, own, dtype, room.get(column)))
+            out = None if column.ragged else self._recycler.empty((len(own), *column.largest), dtype)
+            held[column] = Held(read_groups(column, own, dtype, out))
         return _Buffer(int(positions[0]), rows, held)
 
 

@@ -54,9 +54,9 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
     def generate() -> Iterator[tuple[Any, ...]]:
         epoch = next(epochs)
         reader = idle.pop() if idle else loader.reader()
-        for step in range(reads.steps_per_epoch):
-            positions = reads.batch(step)
-            inputs, targets, weights, _ = reader.read(epoch, np.arange(positions.start, positions.stop))
+        spans = map(reads.batch, range(reads.steps_per_epoch))
+        deferred = (reader.deferred(epoch, np.arange(span.start, span.stop)) for span in spans)
+        for inputs, targets, weights, _ in reader.run_ahead(deferred, min(per_read, examples)):
             for name, table in class_weights.items():
                 weights = weights * table[targets[name].reshape(-1).astype(int)]
             yield inputs, targets, weights

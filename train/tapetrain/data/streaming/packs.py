@@ -9,17 +9,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain, zip_longest
+from itertools import chain, count, zip_longest
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.data.streaming.loader import Loader, MicroBatch
-from tapetrain.data.streaming.reader import Reader
+from tapetrain.data.streaming.reader import Read, Reader
 
 T = TypeVar("T")
-Read = Callable[[np.ndarray], Batch[np.ndarray]]  # Gives the examples at these positions of an epoch.
 PACK_BYTES = 2**24
 RESIDENT_BYTES = 2**28  # A batch that is used again stays in one pack, on the device, up to this size.
 LONGEST_SCHEDULE = 1024
@@ -44,6 +43,12 @@ class Place(NamedTuple, Generic[T]):
 class Pack(NamedTuple, Generic[T]):
     micro_batches: Batch[T]
     schedule: T
+
+
+class Packs(NamedTuple):
+    of_replicas: tuple[Pack[np.ndarray], ...]
+    ends_pass: bool  # Told only with `pass_by_pass`.
+    ends_epoch: bool
 
 
 Run = tuple[MicroBatch | None, Place]
@@ -73,21 +78,29 @@ class Packer:
     length: int | None = None  # Micro-batches up to this length share a pack, since all will be padded to it.
     added_bytes: int = 0  # What an example grows by before it reaches the device.
 
-    def readers(self) -> list[Reader]:
-        """Make one reader per replica. Keep them across epochs: each begins to read the next epoch early."""
-        return self.loader.readers(self.replicas)
+    def packs(self, first_epoch: int, first_step: int) -> Iterator[Packs]:
+        """Give one pack per replica at a time, epoch after epoch. Threads read the next ones meanwhile."""
+        readers = self.loader.readers(self.replicas)
+        examples = len(readers) * self.limits[0] * self.loader.batching.largest_micro_batch
+        reads = self._deferred(readers, first_epoch, first_step)
+        return readers[0].run_ahead(reads, min(examples, len(self.loader.examples)))
 
-    def of_epoch(self, readers: list[Reader], epoch: int, first_step: int) -> Iterator[tuple[tuple[Pack, ...], bool]]:
-        """Give one pack per replica at a time. With `pass_by_pass`, also tell whether they end a pass."""
-        reads: list[Read] = [partial(reader.read, epoch) for reader in readers]
+    def _deferred(self, readers: list[Reader], first_epoch: int, first_step: int) -> Iterator[Callable[[], Packs]]:
+        for epoch in count(first_epoch):
+            of_epoch = self._drafts_of_epoch(epoch, first_step if epoch == first_epoch else 0)
+            for (drafts, ends_pass), ends_epoch in with_last(of_epoch):
+                reads = [self._read_of(draft, reader, epoch) for draft, reader in zip(drafts, readers, strict=True)]
+                yield partial(_filled, drafts, reads, ends_pass, ends_epoch)
+
+    def _drafts_of_epoch(self, epoch: int, first_step: int) -> Iterator[tuple[list[_Draft], bool]]:
         steps = range(first_step, self.loader.batching.steps_per_epoch)
         passes = (self._rows(epoch, step, index) for step in steps for index in range(self.passes))
         if self.pass_by_pass:
             for rows in passes:
-                yield from with_last(self._packs(rows, reads))
+                yield from with_last(self._drafts(rows))
         else:
-            for packs in self._packs(chain.from_iterable(passes), reads):
-                yield packs, False
+            for drafts in self._drafts(chain.from_iterable(passes)):
+                yield drafts, False
 
     def _rows(self, epoch: int, step: int, pass_index: int) -> Iterator[tuple[Run, ...]]:
         """The runs of one pass, with those of all replicas side by side."""
@@ -114,16 +127,16 @@ class Packer:
             yield micro, Place(size, len(batch), offset, run_step, number, pass_index, last_update, ends_pass, 0)
             offset += size
 
-    def _packs(self, rows: Iterable[tuple[Run, ...]], reads: list[Read]) -> Iterator[tuple[Pack, ...]]:
-        drafts = [_Draft() for _ in reads]
+    def _drafts(self, rows: Iterable[tuple[Run, ...]]) -> Iterator[list[_Draft]]:
+        drafts = [_Draft() for _ in self.replicas]
         for row in rows:
             if not all(map(self._has_room, drafts, row)):
-                yield tuple(map(self._read, drafts, reads))
-                drafts = [_Draft() for _ in reads]
+                yield drafts
+                drafts = [_Draft() for _ in self.replicas]
             for draft, run in zip(drafts, row, strict=True):
                 draft.add(*run)
         if drafts[0].schedule:
-            yield tuple(map(self._read, drafts, reads))
+            yield drafts
 
     def _has_room(self, draft: _Draft, run: Run) -> bool:
         (most_held, most_runs), (micro, place) = self.limits, run
@@ -138,9 +151,12 @@ class Packer:
         )
         return alike and (len(draft.held) < most_held or micro in draft.held)
 
-    def _read(self, draft: _Draft, read: Read) -> Pack:
-        arrays = _stacked(list(draft.held), read) if draft.held else self._unused_example
-        return Pack(arrays, np.array(draft.schedule, np.int64))
+    def _read_of(self, draft: _Draft, reader: Reader, epoch: int) -> Read:
+        if not draft.held:
+            return lambda: self._unused_example
+        positions = _positions(list(draft.held))
+        read = reader.deferred(epoch, positions.ravel())
+        return lambda: map_batches(lambda rows: rows.reshape(*positions.shape, *rows.shape[1:]), read())
 
     @cached_property
     def limits(self) -> tuple[int, int]:
@@ -188,12 +204,15 @@ def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
         yield held.pop(), True
 
 
-def _stacked(micros: list[MicroBatch], read: Read) -> Batch[np.ndarray]:
+def _filled(drafts: list[_Draft], reads: list[Read], ends_pass: bool, ends_epoch: bool) -> Packs:
+    packs = (Pack(read(), np.array(draft.schedule, np.int64)) for draft, read in zip(drafts, reads, strict=True))
+    return Packs(tuple(packs), ends_pass, ends_epoch)
+
+
+def _positions(micros: list[MicroBatch]) -> np.ndarray:
     sizes = np.array([len(micro.positions) for micro in micros])
     # A short micro-batch is filled up with its last example, which the graph slices off.
     places = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
     if isinstance(micros[0].positions, range):
-        positions = np.array([micro.positions[0] for micro in micros])[:, None] + places
-    else:
-        positions = np.array([np.take(micro.positions, row) for micro, row in zip(micros, places, strict=True)])
-    return map_batches(lambda rows: rows.reshape(*places.shape, *rows.shape[1:]), read(positions.ravel()))
+        return np.array([micro.positions[0] for micro in micros])[:, None] + places
+    return np.array([np.take(micro.positions, row) for micro, row in zip(micros, places, strict=True)])

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from tapetrain.base import signals
 from tapetrain.base.inputs import Batch, Shape
 from tapetrain.base.runtime import keep_freed_memory, tf
 from tapetrain.data.streaming.batch_format import BatchFormat
-from tapetrain.data.streaming.packs import Pack, Packer, Place, with_last
+from tapetrain.data.streaming.packs import Pack, Packer, Place
 
 _READ_AHEAD = 3
 _PREPARED_AHEAD = 2
@@ -72,14 +71,14 @@ class Stream:
                 errors.append(error)
 
         element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._spec))  # Nested costs half as much again.
-        self._dataset = read_ahead(generate, element).with_options(_plain_options())
+        self._dataset = read_ahead(generate, element)
 
     def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[Any, bool]]:
-        """Give what `Packer.of_epoch` gives, as tensors that have been prepared."""
+        """Give the replicas' packs, as tensors that have been prepared, and whether they end a pass."""
         asked, last = time.monotonic(), False
         if self._stands_at != (epoch, first_step):
             self.close()
-            self._sources.append(_endless(self._packer, epoch, first_step))
+            self._sources.append(_flattened(self._packer, epoch, first_step))
             self._iterator = _prepared(iter(self._dataset), self._spec, self._prepare)
             if self._in_thread:
                 self._iterator = _prefetched(self._iterator)
@@ -105,11 +104,9 @@ class Stream:
         return signals.interruptibly(fetch) if self._may_stall else fetch()
 
 
-def _endless(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
-    readers = packer.readers()
-    for epoch in count(first_epoch):
-        for (packs, ends_pass), last in with_last(packer.of_epoch(readers, epoch, first_step * (epoch == first_epoch))):
-            yield np.array([ends_pass, last]), *tf.nest.flatten(packs)
+def _flattened(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
+    for packs, ends_pass, ends_epoch in packer.packs(first_epoch, first_step):
+        yield np.array([ends_pass, ends_epoch]), *tf.nest.flatten(packs)
 
 
 def _prepared(elements: Iterator[Any], spec: tuple[Pack, ...], prepare: Prepare) -> Iterator[Element]:
@@ -139,13 +136,8 @@ def read_ahead(generate: Callable[[], Iterator[Any]], element: tuple[Any, ...]) 
     dataset = dataset.map(lambda *parts: parts, num_parallel_calls=_READ_AHEAD, deterministic=True)
     options = tf.data.Options()
     options.autotune.enabled = False  # Or ending an iterator may wait for the tuner to wake, as long as the epoch took.
-    return dataset.with_options(options)
-
-
-def _plain_options() -> tf.data.Options:
-    """Turn off tf.data's optimizations: they cannot improve a generator, and trying costs time each epoch."""
-    options = tf.data.Options()
     options.threading.private_threadpool_size = 1  # Or the reader competes with the model's own operations.
+    # These optimizations cannot improve a generator, and trying them costs time each epoch.
     options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
-    return options
+    return dataset.with_options(options)
