@@ -58,9 +58,10 @@ def built_in_samples(*quick):
         yield pytest.param(folder.relative_to(STORED), id=f"{folder.parent.name[11:13]}-{folder.name}", marks=marks)
 
 
-@pytest.mark.parametrize("sample", built_in_samples("table", "held-out-windows", "table-with-gaps"))
+@pytest.mark.parametrize("sample", built_in_samples("table", "held-out-windows", "table-with-gaps", "dated-forecast"))
 def test_each_built_in_model_ends_as_it_did_under_its_release_and_then_predicts(sample):
-    result = tapetrain.fit(train="train.npz", output="out", **copied(sample))
+    job, (train,) = copied(sample), Path().glob("train.*")
+    result = tapetrain.fit(train=train, output="out", **job)
     ending = json.loads(Path("ending.json").read_text())
     assert result["resumed_from_step"] == ending["saved_at_step"]
     for found, expected in zip(result["history"], ending["history"], strict=True):
@@ -68,4 +69,4 @@ def test_each_built_in_model_ends_as_it_did_under_its_release_and_then_predicts(
     newest = np.load(max(Path("out/checkpoints").glob("*.npz")))
     norms = [np.linalg.norm(newest[f"weights/{index}"]) for index in range(len(ending["weight_norms"]))]
     np.testing.assert_allclose(norms, ending["weight_norms"], rtol=1e-3, atol=1e-4)
-    assert command("predict", "out", "train.npz", "--output", "answers.npz") == 0
+    assert command("predict", "out", train, "--output", "answers.npz") == 0
