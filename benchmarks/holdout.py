@@ -1,4 +1,4 @@
-"""What the holdout and the simple rules cost: python benchmarks/holdout.py [memory] [search] [rules]
+"""What the holdout and the baselines cost: python benchmarks/holdout.py [memory] [search] [baselines]
 
 `memory` needs 2 GB of temporary disk.
 """
@@ -18,8 +18,11 @@ from harness import compare, evict
 from memory import measure
 from tapetrain import demo
 from tapetrain.base.channels import Channels
-from tapetrain.data.holdout.holding_out import FirstLook
-from tapetrain.data.prepared import check_for, find_splits
+from tapetrain.base.peers import ALONE
+from tapetrain.data.checking import Check
+from tapetrain.data.holdout.holding_out import first_look
+from tapetrain.data.opening import find_splits
+from tapetrain.model_sources import model_source
 from tapetrain.settings import parse_settings
 
 RANDOM = np.random.default_rng(0)
@@ -54,9 +57,10 @@ def search(folder: Path) -> None:
     }
     for title, make in makers.items():
         channels, settings = Channels(path := make()), parse_settings({"validation_split": 0.1})
-        check, splits = check_for(channels, settings, built_in=True), find_splits(channels, settings)
+        needs = model_source(settings).needs
+        check, splits = Check(settings, needs, ALONE, False, True), find_splits(channels, settings, needs)
         contenders = {
-            "tapetrain, with a holdout": lambda check=check, splits=splits: FirstLook(check).at(splits),
+            "tapetrain, with a holdout": lambda check=check, splits=splits: first_look(splits, check, None),
             "the checks alone": lambda check=check, splits=splits: check.run(splits, {}),
         }
         size = path.stat().st_size // 10**6
@@ -64,7 +68,7 @@ def search(folder: Path) -> None:
         path.unlink()
 
 
-def rules(folder: Path) -> None:
+def baselines(folder: Path) -> None:
     from tapetrain import run
 
     jobs = {
@@ -85,16 +89,16 @@ def rules(folder: Path) -> None:
 
         began = time.perf_counter()
         with (
-            mock.patch.object(run, "fit_rules", timed(run.fit_rules)),
-            mock.patch.object(run.Judge, "standings", timed(run.Judge.standings)),
+            mock.patch.object(run, "fit_baselines", timed(run.fit_baselines)),
+            mock.patch.object(run.Judge, "scorecards", timed(run.Judge.scorecards)),
         ):
             tapetrain.fit(train=path, output=folder / f"run{number}", validation_split=0.1, verbose=0, **settings)
         whole = time.perf_counter() - began
-        print(f"{title}: the rules took {seconds[0]:.1f} s of {whole:.0f} s, {seconds[0] / whole:.1%}", flush=True)
+        print(f"{title}: the baselines took {seconds[0]:.1f} s of {whole:.0f} s, {seconds[0] / whole:.1%}", flush=True)
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (memory, search, rules)}
+    cases = {case.__name__: case for case in (memory, search, baselines)}
     for name in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
             cases[name](Path(scratch))

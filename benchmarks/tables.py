@@ -20,7 +20,8 @@ import pyarrow.parquet as pq
 
 from harness import TAPETRAIN, Job, compare
 from tapetrain.base.channels import Channels
-from tapetrain.data.prepared import find_splits
+from tapetrain.data.needs import DataNeeds
+from tapetrain.data.opening import find_splits
 from tapetrain.settings import parse_settings
 
 PART = 100_000
@@ -66,7 +67,7 @@ def seconds(work: Callable[[], object]) -> np.ndarray:
 
 def first_pass(path: Path, title: str) -> None:
     read = arrow_csv.read_csv if path.suffix == ".csv" else pq.read_table
-    works = (lambda: read(path), lambda: find_splits(Channels(path), parse_settings({})))
+    works = (lambda: read(path), lambda: find_splits(Channels(path), parse_settings({}), DataNeeds(takes_nan=True)))
     theirs, ours = np.median([[seconds(work) for work in works] for _ in range(3)], axis=0)
     by_clock, by_processor = theirs / ours
     print(f"  {title:<20}{theirs[0]:6.2f} s {ours[0]:6.2f} s   {by_clock:.2f}x; {by_processor:.2f}x by processor time")

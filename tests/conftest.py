@@ -95,10 +95,3 @@ def small_blocks(from_disk, monkeypatch):
     monkeypatch.setattr("tapetrain.data.order.BUFFER_BLOCKS", 4)
     monkeypatch.setattr("tapetrain.data.order._UNSHUFFLED_BUFFER_BLOCKS", 2)
     monkeypatch.setattr("tapetrain.formats.inflating.LEAST_SPACING", 300)
-
-
-@pytest.fixture
-def scored_on_training_data(monkeypatch):
-    """For tests of arithmetic, whose reference validates on the few examples that it trains on."""
-    for guard in ("refuse_the_training_files", "refuse_scoring_on_training_data"):
-        monkeypatch.setattr(f"tapetrain.data.holdout.leaks.{guard}", lambda *_: None)

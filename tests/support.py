@@ -13,10 +13,10 @@ from tapetrain import __main__, job
 from tapetrain.base.channels import Channels, as_channel
 from tapetrain.base.folders import Output
 from tapetrain.base.user_code import UsersCode
-from tapetrain.data.holdout.holding_out import FirstLook
-from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
+from tapetrain.data.prepared import open_data
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
+from tapetrain.model_sources import model_source
 from tapetrain.settings import parse_settings
 
 ROOT = Path(__file__).parents[1]
@@ -62,12 +62,10 @@ def fit(model=None, data=None, *, output="out", **settings):
 
 
 def prepared(path="train.npz", validation=None, test=None, **settings):
-    """A job's data, staged and checked."""
+    """The data of a job that trains the built-in mlp, staged and checked."""
     channels = Channels(as_channel(path), validation and as_channel(validation), test and as_channel(test))
-    settings = parse_settings(settings)
-    splits = find_splits(channels, settings)
-    look = FirstLook(check_for(channels, settings, True))
-    return load_data(splits, channels, choose_shuffle(splits, channels, settings), look)
+    settings = parse_settings({"model": "mlp", **settings})
+    return open_data(channels, settings, model_source(settings).needs).load()
 
 
 class RunAndTrainer:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from tapetrain.base.channels import Channels, as_channel
-from tapetrain.data.prepared import find_splits
+from tapetrain.data.opening import find_splits
+from tapetrain.model_sources import model_source
 from tapetrain.settings import parse_settings
 
 WORDS = ["good", "bad", "slow", "fast", "call", "again", "price", "café"]
@@ -38,7 +39,8 @@ def written(text, name="table.csv"):
 
 
 def opened(data, **settings):
-    return find_splits(Channels(as_channel(data)), parse_settings(settings))["train"]
+    settings = parse_settings(settings)
+    return find_splits(Channels(as_channel(data)), settings, model_source(settings).needs)["train"]
 
 
 def values_of(examples):

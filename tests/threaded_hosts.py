@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 from tapetrain.base.channels import Channels, as_channel
-from tapetrain.data.holdout.holding_out import FirstLook
-from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data
+from tapetrain.data.prepared import open_data
+from tapetrain.model_sources import model_source
 from tapetrain.settings import parse_settings
 
 
@@ -30,16 +30,13 @@ class Host:
 
 
 def on_hosts(paths, validation=None, then=lambda data, host: data, **given):
-    barrier, board, settings = threading.Barrier(len(paths), timeout=20), [None] * len(paths), parse_settings(given)
+    barrier, board = threading.Barrier(len(paths), timeout=20), [None] * len(paths)
+    settings = parse_settings({"model": "mlp", **given})
 
     def load(index):
         host, channels = Host(index, barrier, board), Channels(as_channel(paths[index]), validation)
         try:
-            splits = find_splits(channels, settings, peers=host)
-            shuffle = choose_shuffle(splits, channels, settings, host)
-            return then(
-                load_data(splits, channels, shuffle, FirstLook(check_for(channels, settings, True, host))), host
-            )
+            return then(open_data(channels, settings, model_source(settings).needs, host).load(), host)
         except threading.BrokenBarrierError:
             return None
         except Exception:

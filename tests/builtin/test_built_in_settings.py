@@ -7,7 +7,7 @@ from support import assert_identical, started, table, trained, weights_of
 from tapetrain.base.errors import InputError
 from tapetrain.builtin import families
 from tapetrain.builtin.family import Family, Features, layers
-from tapetrain.builtin.table import Table
+from tapetrain.builtin.tabular import Table
 from tapetrain.settings import Count, parse_settings
 
 

@@ -1,4 +1,4 @@
-"""A built-in model starts as the best simple rule, and what it reads off the data does not depend on its form."""
+"""A built-in model starts as the best baseline, and what it reads off the data does not depend on its form."""
 
 from pathlib import Path
 
@@ -11,8 +11,7 @@ from sklearn import linear_model, metrics
 
 from support import assert_all_close, assert_identical, fit, prepared, serve, started, table, trained, weights_of
 from tapetrain import InputError
-from tapetrain.builtin import recipe
-from tapetrain.builtin.rules import blending
+from tapetrain.builtin import blending, recipe
 from tapetrain.settings import parse_settings
 
 SMALL = {"model_units": 8}
@@ -149,8 +148,8 @@ def test_an_example_with_the_weight_0_has_no_effect(classes):
     assert_all_close(weights_of(spoilt), weights_of(clean))
     assert outcomes[1].record | {"seconds": 0} == pytest.approx(outcomes[0].record | {"seconds": 0})
     assert (
-        outcomes[1].appraisal.standings["validation"]["y"].figures
-        == outcomes[0].appraisal.standings["validation"]["y"].figures
+        outcomes[1].appraisal.scorecards["validation"]["y"].figures
+        == outcomes[0].appraisal.scorecards["validation"]["y"].figures
     )
 
 

@@ -13,7 +13,8 @@ from support import save, table
 from tapetrain.base.channels import Channels
 from tapetrain.base.folders import Output
 from tapetrain.cloud.container import entry
-from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, shuffle_for
+from tapetrain.data.needs import DataNeeds
+from tapetrain.data.prepared import open_data
 from tapetrain.settings import parse_settings
 
 TRAIN = {"train": {}}
@@ -54,7 +55,7 @@ def test_sdk_spellings_channel_aliases_fastfile_and_the_checkpoint_folder():
     }
     folder = Path("ml/input/data").absolute()
     assert channels == Channels(folder / "training", folder / "valid", slow=True)
-    assert shuffle_for(channels, settings) == "blocks"
+    assert channels.prefers_large_reads
     assert output == Output.under(Path("ml").absolute(), checkpoints=Path("synced").absolute())
     assert "The channel 'extra' is not read" in log
 
@@ -65,9 +66,8 @@ def test_efs_and_fsx_are_read_in_blocks_and_checked_in_full(kind, shuffle, monke
     Path("mounts").write_text(f"server:/ {Path.cwd()} nfs rw 0 0\nserver:/ {folder} {kind} rw 0 0\n")
     monkeypatch.setattr(entry, "MOUNTS", Path("mounts"))
     channels, settings = entry._channels(TRAIN, {"train": str(folder)}, []), parse_settings({})
-    splits = find_splits(channels, settings)
-    assert choose_shuffle(splits, channels, settings) == shuffle and not check_for(channels, settings).quick
-    assert choose_shuffle(splits, channels, settings, earlier="rows") == "rows"
+    resolved = open_data(channels, settings, DataNeeds()).settings
+    assert (resolved.shuffle, resolved.check) == (shuffle, "full")
 
 
 def test_a_sharded_channel_sets_the_setting_and_may_bring_a_host_no_file():

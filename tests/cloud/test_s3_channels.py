@@ -198,7 +198,6 @@ def test_a_killed_job_ends_as_an_unbroken_one_on_the_local_file(server, small_bl
     assert_resumes_exactly(f"s3://{path}", monkeypatch, {"data": path, "shuffle": "blocks", "check": "quick"})
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_the_commands_take_a_uri(server, capsys):
     path = save("bucket/data.npz", **table(classes=3))
     results = []
@@ -206,7 +205,7 @@ def test_the_commands_take_a_uri(server, capsys):
         assert command("inspect", place, "--json") == 0
         results.append(json.loads(capsys.readouterr().out)["heads"])
     assert results[0] == results[1] != {}
-    job = ["--model", "mlp", "--model-units", "2", "--epochs", "1"]
+    job = ["--model", "mlp", "--model-units", "2", "--epochs", "1", "--allow-overlap", "true"]
     assert command("train", "--train", place, "--test", place, "--output", "out", *job) == 0
     assert command("predict", "out", place, "--output", "p.npz") == 0
     capsys.readouterr()

@@ -12,8 +12,9 @@ from support import command, fit, objects, prepared, save, started, table
 from tapetrain import InputError
 from tapetrain.base.channels import Channels, as_channel
 from tapetrain.checkpoints import migrations
-from tapetrain.data.holdout import holding_out, trained
-from tapetrain.data.prepared import check_for, find_splits, load_data
+from tapetrain.data.holdout import trained
+from tapetrain.data.needs import DataNeeds
+from tapetrain.data.prepared import open_data
 from tapetrain.settings import parse_settings
 from threaded_hosts import on_hosts
 
@@ -192,8 +193,7 @@ def test_a_copy_in_another_group_is_not_trained_on():
 
 def tuned(arrays, record, **job):
     channels, job = Channels(as_channel(arrays)), parse_settings(job)
-    look = holding_out.FirstLook(check_for(channels, job), trained=record)
-    return load_data(find_splits(channels, job), channels, "rows", look)
+    return open_data(channels, job, DataNeeds()).load(trained=record)
 
 
 @pytest.mark.parametrize("first_split", [0, 0.1, 0.3])
@@ -257,14 +257,12 @@ def test_scoring_on_the_training_data_is_refused(split, how):
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_examples_that_are_all_alike_cannot_be_remembered_and_may_validate(write, order):
-    x, y = np.ones((24, 2), order=order), np.arange(24) % 2
-    write("train.npz", X=x, y=y)
-    assert len(prepared("train.npz", "train.npz").splits["validation"]) == 24
-    x[-1] = 2
-    write("train.npz", X=x, y=y)
-    with pytest.raises(InputError, match="is the training data"):
-        prepared("train.npz", "train.npz")
+@pytest.mark.parametrize("x", [np.ones((24, 2)), table(24)["X"]])
+def test_only_allow_overlap_lets_the_training_data_validate(x):
+    path = save("train.npz", X=x, y=np.arange(24) % 2)
+    with pytest.raises(InputError, match=r"is the training data.*allow_overlap=true"):
+        prepared(path, path)
+    assert len(prepared(path, path, allow_overlap=True).splits["validation"]) == 24
 
 
 def test_a_label_among_the_inputs_is_refused_by_its_key_and_by_its_values():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, micro_batches, read_epoch
 from support import prepared, save, started, table
 from tapetrain import InputError
-from tapetrain.formats import inflating, staging
+from tapetrain.formats import inflating
 from tapetrain.formats.npz import list_members
 from tapetrain.storage.local import LocalFile
 from tapetrain.storage.spans import read_in_spans
@@ -22,7 +22,7 @@ RANGES = st.lists(st.tuples(st.integers(0, 6000), st.integers(1, 2000)), min_siz
 
 @pytest.fixture
 def no_scratch(small_blocks, monkeypatch):
-    monkeypatch.setattr(staging.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 0))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 0))
 
 
 def deflated(path, **arrays):
@@ -101,7 +101,7 @@ def test_with_too_little_scratch_space_a_job_turns_to_blocks_and_keeps_to_them(n
     stored = {"data": table(100), "shuffle": "blocks"}
     assert_resumes_exactly(deflated("d.npz", **table(100)), monkeypatch, stored)
     assert "so it is read in place, with shuffle=blocks" in capsys.readouterr().err
-    monkeypatch.setattr(staging.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 10**12))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 10**12))
     job = {"model_units": 3, "epochs": 2, "batch_size": 8, "lr": 0.05}
     assert started("mlp", "d.npz", checkpoints="kept", **job).data.order.shuffle == "blocks"
     assert prepared("d.npz").order.shuffle == "rows"

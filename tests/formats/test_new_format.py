@@ -23,7 +23,7 @@ class JsonLinesMember(Member):
     def fingerprint(self):
         return f"{self.file.size}:{self.key}"
 
-    def scan(self, scratch_dir):
+    def scan(self):
         with self.file.open() as stream:
             while lines := list(islice(stream, 7)):
                 yield np.array([json.loads(line)[self.key] for line in lines], self.dtype)

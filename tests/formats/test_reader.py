@@ -153,9 +153,14 @@ def test_a_column_needs_only_the_file_interface(either_way, by_row, write, order
     array = Array("X", tuple(list_members(InMemoryFile("d.npz"))))
     os.unlink("d.npz")
     column = StoredColumn("X", pieces_of(array))
-    np.testing.assert_array_equal(np.concatenate(list(column.scan(None))), x)
-    staging.stage(staging.Plan.of([column], [column] if by_row else []), None, [])
-    np.testing.assert_array_equal(column.take(rows), x[rows])
+    np.testing.assert_array_equal(np.concatenate(list(column.scan())), x)
+    sources = [piece.source for piece in column.pieces]
+    staged = column.staged(staging.stage(staging.Plan.of([column], [column] if by_row else [])))
+    assert [piece.source for piece in column.pieces] == sources
+    for readable in (column, staged):
+        np.testing.assert_array_equal(readable.take(rows), x[rows])
+        runs = readable.take_runs(rows, 2, 0, None, None)
+        np.testing.assert_array_equal(runs, np.stack([x[rows], x[rows + 1]], axis=1))
     assert column.origin == "'X' in nowhere.npz"
 
 
@@ -229,7 +234,7 @@ def test_scratch_space_has_no_name_so_that_a_kill_leaves_nothing(from_disk):
 
 def test_too_little_scratch_space_is_refused_with_the_bytes_needed(from_disk, monkeypatch):
     np.savez_compressed("train.npz", **table())
-    monkeypatch.setattr(staging.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 100))
     with pytest.raises(InputError, match="need 1,120 bytes"):
         prepared(shuffle="rows")
 

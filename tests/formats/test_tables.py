@@ -224,5 +224,5 @@ def test_parquet_that_is_read_a_few_columns_at_a_time_gives_the_same_rows(memory
     monkeypatch.setattr("tapetrain.formats.tables.parquet_file.MEMORY_BYTES", memory_bytes)
     monkeypatch.setattr("tapetrain.formats.tables.table.CELLS_AT_ONCE", 40)
     assert read("t.parquet", label_keys="churn") == read(FRAME, label_keys="churn")
-    with pytest.raises(JobError, match=r"Cannot write the converted table to none/such: .* Set scratch_dir"):
+    with pytest.raises(JobError, match=r"Cannot write to none/such: .* Set scratch_dir"):
         read("t.parquet", label_keys="churn", scratch_dir="none/such")

@@ -143,7 +143,7 @@ def test_predictions_go_through_a_pipe_a_device_and_a_link():
     with ThreadPoolExecutor() as pool:
         piped = pool.submit(Path("pipe").read_bytes)
         for path in map(Path, ("pipe", "link", os.ttyname(descriptors[1]))):
-            write_npz(path, [{"y": np.arange(3)}], None)
+            write_npz(path, [{"y": np.arange(3)}])
     assert os.read(descriptors[0], 2) == b"PK"
     for descriptor in descriptors:
         os.close(descriptor)

@@ -91,14 +91,13 @@ def classifier(kind=layers.LSTM, **options):
     return keras.Sequential([keras.Input((5,), dtype="int32"), *stack])
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_a_job_trains_validates_and_serves_the_own_loops_function(gpu):
     model, own, (x, y) = classifier(), classifier(use_cudnn=False), TOKENS.values()
     own.set_weights(model.get_weights())
     seen = []
     watch = keras.callbacks.LambdaCallback(on_train_end=lambda _: seen.append(model.predict_on_batch(x)))
     job = {"optimizer": "sgd", "learning_rate": 1.0, "batch_size": 6, "micro_batch_size": 3, "callbacks": [watch]}
-    final = fit(model, TOKENS, validation=TOKENS, test=TOKENS, **job)["final"]
+    final = fit(model, TOKENS, validation=TOKENS, test=TOKENS, allow_overlap=True, **job)["final"]
 
     def loss():
         return tf.reduce_mean(keras.losses.binary_crossentropy(y[:, None], own(x)))

@@ -75,9 +75,8 @@ def test_a_compiled_models_metrics_equal_evaluate():
     assert list(found.values()) == pytest.approx(model.evaluate(*validation.values(), verbose=0), abs=1e-5)
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_an_undefined_metric_is_null():
-    result = fit(None, table(), validation={"X": table()["X"], "y": np.zeros(40, int)})
+    result = fit(None, table(), validation={"X": table()["X"], "y": np.zeros(40, int)}, allow_overlap=True)
     assert result["final"]["val_roc_auc"] is None
 
 
@@ -96,12 +95,11 @@ def test_unknown_names_are_refused(settings, message):
         started(None, table(), **settings)
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_early_stopping_exports_the_best_epoch_and_scores_the_test_with_it():
     # Validation labels are the opposite of the training labels, so the first epoch is the best.
     opposite = {"X": table()["X"], "y": 1 - table()["y"]}
     test = table(30, seed=2)
-    result = fit("mlp", table(), validation=opposite, test=test, epochs=20, patience=2, lr=0.02)
+    result = fit("mlp", table(), validation=opposite, allow_overlap=True, test=test, epochs=20, patience=2, lr=0.02)
     assert (len(result["history"]), result["final"]["epoch"]) == (3, 1)
     assert result["final"]["val_loss"] == pytest.approx(
         metrics.log_loss(opposite["y"], serve(X=opposite["X"])["y"]), rel=1e-5

@@ -151,11 +151,10 @@ def test_a_callback_of_ones_own_continues_exactly_after_a_stop(hook):
     assert without_times(resumed.state.history) == without_times(unbroken.state.history)
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_running_out_of_memory_shows_no_step_twice():
     data, ours, theirs = {"X": DATA["X"].copy(), "y": DATA["y"]}, Recorder(), Recorder()
     data["X"][14, 0] = 77
-    job = {"validation": data, "epochs": 1, **JOB}
+    job = {"validation": data, "allow_overlap": True, "epochs": 1, **JOB}
     run = trained(lambda: build(Hungry(6, 3, marked=True)), data, callbacks=[ours], **job)
     trained(build, data, callbacks=[theirs], **job)
     assert run.runner.batching.micro_batch_size == 6

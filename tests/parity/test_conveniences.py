@@ -49,13 +49,13 @@ def test_smoothing_a_moving_average_and_any_optimizer_equal_keras(units, activat
     assert_all_close(run.model.get_weights(), model.get_weights())
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_the_final_metrics_are_those_of_the_averaged_weights():
     data = {"X": X, "y": FLAG}
     result = fit(
         compiled("binary_crossentropy", activation="sigmoid"),
         data,
         validation=data,
+        allow_overlap=True,
         ema_momentum=0.9,
         lr=0.5,
         keep="best",
@@ -65,9 +65,15 @@ def test_the_final_metrics_are_those_of_the_averaged_weights():
     assert result["final"]["val_loss"] > 1.1 * result["history"][-1]["val_loss"]
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_plateau_equals_the_callback_also_across_a_resume():
-    job = {"validation": {"X": X, "y": 1 - FLAG}, "optimizer": "sgd", "lr": 0.2, "keep": "last", **JOB}
+    job = {
+        "validation": {"X": X, "y": 1 - FLAG},
+        "allow_overlap": True,
+        "optimizer": "sgd",
+        "lr": 0.2,
+        "keep": "last",
+        **JOB,
+    }
     halving = keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=3, min_delta=0)
     expected = trained("mlp", {"X": X, "y": FLAG}, callbacks=[halving], **job | {"epochs": 9})
     for epochs in (5, 9):
@@ -142,10 +148,9 @@ def test_only_logits_get_an_activation(loss, outputs, squashed):
     )
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_raw_scores_keep_their_labels_in_predict_and_text_is_encoded_for_a_loss_of_ones_own(capsys):
     words, model = np.array(["no", "yes"])[FLAG], compiled(binary_crossentropy)()
-    final = fit(model, {"X": X, "y": words}, validation={"X": X, "y": words}, epochs=3)["final"]
+    final = fit(model, {"X": X, "y": words}, validation={"X": X, "y": words}, allow_overlap=True, epochs=3)["final"]
     assert "served unchanged" in capsys.readouterr().out
     assert command("predict", "out", "train.npz", "--output", "p.npz") == 0
     np.testing.assert_allclose(np.load("p.npz")["y"], model(X), atol=1e-6)

@@ -19,13 +19,12 @@ from tapetrain.settings import parse_settings
 JOB = {"batch_size": 12, "shuffle": False}
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_callbacks_get_a_val_loss_without_class_weights_also_from_a_model_that_is_not_compiled():
     seen, data = [], {"X": X, "y": FLAG}
     listener = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.append(logs["val_loss"]))
-    run = trained("mlp", data, validation=data, class_weight={1: 9}, callbacks=[listener])
+    run = trained("mlp", data, validation=data, allow_overlap=True, class_weight={1: 9}, callbacks=[listener])
     assert seen == [pytest.approx(float(np.mean(reference.cross_entropy(FLAG, run.model(X)))), rel=1e-5)]
-    alone = trained("mlp", data, validation=data, class_weight={1: 9})
+    alone = trained("mlp", data, validation=data, allow_overlap=True, class_weight={1: 9})
     assert run.state.history[0]["val_loss"] == alone.state.history[0]["val_loss"] > seen[0]
 
 
@@ -93,10 +92,9 @@ class TwoViews(keras.Model):
 
 
 @pytest.mark.parametrize(("rows", "validated"), [(None, 26), (12, 24)])
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_two_views_with_drop_remainder_equal_fit_on_a_zipped_dataset(rows, validated):
     views, expected = {"left": X, "right": X[::-1]}, reference.built(lambda: TwoViews(rows))
-    job = {"input_keys": list(views), "label_keys": [], "validation": views, "epochs": 2, **JOB}
+    job = {"input_keys": list(views), "label_keys": [], "validation": views, "allow_overlap": True, "epochs": 2, **JOB}
     if rows:
         with pytest.raises(InputError, match=r"last batch of the train data has 2 examples\. Set drop_remainder"):
             started(lambda: TwoViews(rows), views, **job)

@@ -22,7 +22,15 @@ def as_job(program):
     arrays |= program.y if isinstance(program.y, dict) else {} if program.y is None else {"y": program.y}
     arrays |= {} if program.weights is None else {"sample_weight": program.weights}
     validation = {name: values[:3:-1] for name, values in arrays.items()} if program.validates else None
-    return {"data": arrays, "validation": validation, "keep": "last", **keys, **JOB, **program.options}
+    return {
+        "data": arrays,
+        "allow_overlap": True,
+        "validation": validation,
+        "keep": "last",
+        **keys,
+        **JOB,
+        **program.options,
+    }
 
 
 def under_fit(program):
@@ -42,7 +50,6 @@ def assert_same_run(model, history, expected_model, expected_history):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.usefixtures("scored_on_training_data")
 @pytest.mark.processes
 def test_a_program_trains_and_serves_as_under_fit(name):
     program = PROGRAMS[name]
@@ -63,7 +70,6 @@ def test_a_program_trains_and_serves_as_under_fit(name):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.usefixtures("scored_on_training_data")
 @pytest.mark.processes
 def test_a_program_trains_as_under_fit_on_a_gpus_plan(name):
     program = PROGRAMS[name]

@@ -163,14 +163,13 @@ def stateful():
     return model
 
 
-@pytest.mark.usefixtures("scored_on_training_data")
 def test_a_stateful_rnn_equals_fit_and_predicts():
     data, model, expected = (
         {"X": programs.STEPS[:24], "y": AMOUNT[:24]},
         reference.built(stateful),
         reference.built(stateful),
     )
-    result = fit(model, data, validation=data, batch_size=6, shuffle=False, epochs=2, keep="last")
+    result = fit(model, data, validation=data, allow_overlap=True, batch_size=6, shuffle=False, epochs=2, keep="last")
     history = expected.fit(*data.values(), 6, 2, 0, validation_data=tuple(data.values()), shuffle=False).history
     assert_all_close(model.get_weights(), expected.get_weights())
     assert [record["val_loss"] for record in result["history"]] == pytest.approx(history["val_loss"], rel=1e-4)

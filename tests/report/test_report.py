@@ -14,8 +14,8 @@ from support import fit, metrics_of, serve, table
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
 from tapetrain.base.runtime import tf
+from tapetrain.baselines.scorecard import scorecard_of
 from tapetrain.metrics import scores
-from tapetrain.metrics.standings import standing_of
 from tapetrain.report import charts
 from tapetrain.report import page as report
 from tapetrain.report.head_figures import figures_for
@@ -96,15 +96,15 @@ def summary_of(*scored, losses=(0.9, 0.5, 0.4), val_losses=(0.9, 0.5, 0.5), expo
         "settings": settings,
         "versions": {"tapetrain": "0"},
     }
-    standings = {head.name: beside_a_constant(head, *arrays) for head, *arrays in scored if head.units < 100}
-    return RunSummary(**fields | {"standings": {fields["scored_on"]: standings}} | changes)
+    scorecards = {head.name: beside_a_constant(head, *arrays) for head, *arrays in scored if head.units < 100}
+    return RunSummary(**fields | {"scorecards": {fields["scored_on"]: scorecards}} | changes)
 
 
 def beside_a_constant(head, targets, predictions):
     targets = np.asarray(targets) if head.indexed else np.reshape(targets, (-1, head.units)).astype(float)
     mean = np.bincount(targets, minlength=head.units) / len(targets) if head.indexed else targets.mean(axis=0)
     predictions = {"model": np.reshape(predictions, (-1, head.units)), "mean": np.tile(mean, (len(targets), 1))}
-    return standing_of(head, targets, predictions, {"mean": "the mean"}, np.arange(len(targets)), None)
+    return scorecard_of(head, targets, predictions, {"mean": "the mean"}, np.arange(len(targets)), None)
 
 
 def noisy_binary(count=3000, rate=0.1, signal=2.5, shift=0.0):
@@ -324,8 +324,8 @@ def test_a_model_is_not_praised_for_its_training_data():
 @pytest.mark.parametrize(("signal", "is_said"), [(0.5, True), (2.4, False)])
 def test_a_test_score_far_below_the_validation_score_is_said(signal, is_said):
     by_split = {"validation": noisy_binary(), "test": noisy_binary(signal=signal)}
-    standings = {split: {"y": beside_a_constant(*scored)} for split, scored in by_split.items()}
-    found = verdicts(summary_of(by_split["test"], scored_on="test", standings=standings))
+    scorecards = {split: {"y": beside_a_constant(*scored)} for split, scored in by_split.items()}
+    found = verdicts(summary_of(by_split["test"], scored_on="test", scorecards=scorecards))
     assert any("far worse on the test data" in verdict.headline for verdict in found) == is_said
 
 

@@ -96,7 +96,7 @@ def test_what_keeps_the_lstm_uncompiled(hardware, options, kernel):
 
 
 def test_only_a_built_in_models_convolutions_get_bfloat16_and_only_where_the_card_has_it():
-    facts = replace(facts_of("cnn"), built_in=True)
+    facts = replace(facts_of("cnn"), may_lower_precision=True)
     work = Workload(Batching(1000, 64, 64), 12_288, 10)
     cases = [(H100, {}), (T4, {}), (CPU, {}), (H100, {"precision": "float32"})]
     found = [plan_execution(hardware, facts, work, parse_settings(given)).bfloat16 for hardware, given in cases]

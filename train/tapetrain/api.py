@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 
-class Table(Protocol):
+class DataFrame(Protocol):
     """A DataFrame or an Arrow table."""
 
     @property
@@ -23,7 +23,7 @@ class Table(Protocol):
 
 PathLike = str | os.PathLike[str]
 # A file, a folder, an s3:// URI, FILE.py:FUNCTION, a dict of arrays or a table.
-Data = PathLike | Mapping[str, Any] | Table
+Data = PathLike | Mapping[str, Any] | DataFrame
 
 
 def fit(

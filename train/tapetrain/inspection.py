@@ -8,18 +8,16 @@ from tapetrain.base.channels import Channel, Channels
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import ColumnFacts, column_inputs
-from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.user_code import UsersCode
-from tapetrain.builtin import families, recipe
 from tapetrain.data.examples import Examples
-from tapetrain.data.holdout.holding_out import FirstLook
 from tapetrain.data.opening import describe_inputs
-from tapetrain.data.prepared import check_for, choose_shuffle, converted_bytes, load_data, plan_staging, splits_in
+from tapetrain.data.prepared import converted_bytes, open_data, plan_staging
 from tapetrain.data.streaming.augmentation import augmentation_of
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.tasks import infer_heads
 from tapetrain.formats.finding import find_sources
 from tapetrain.formats.sources import Source
+from tapetrain.model_sources import model_source
 from tapetrain.settings import Settings
 
 _MOST_SHOWN = 20
@@ -38,19 +36,20 @@ def inspect(path: Channel, settings: Settings) -> dict[str, Any]:
     try:
         channels, sources = Channels(path), find_sources(path)
         result["archives"] = list(map(_source, sources))
-        splits = splits_in({path: sources}, channels, settings)
-        result["scratch_bytes"] = plan_staging(splits, choose_shuffle(splits, channels, settings)).scratch_bytes
+        source = model_source(settings)
+        opened = open_data(channels, settings, source.needs._replace(measures_inputs=False), listing={path: sources})
+        splits = opened.splits
+        result["scratch_bytes"] = plan_staging(splits, opened.settings.shuffle).scratch_bytes
         if table := splits["train"].table:
             result["columns"] = [column._asdict() for column in table]
             result["scratch_bytes"] = converted_bytes(splits)
         result["splits"] = {split: _split(examples) for split, examples in splits.items()}
-        built_in, by_recipe = settings.model in BUILT_IN_MODELS, families.reads_by_kind(settings.model)
-        look = FirstLook(replace(check_for(channels, settings, built_in), measure_inputs=False), built_in, by_recipe)
-        data = load_data(splits, channels, "blocks", look)
+        # In blocks, deflated data needs no scratch space.
+        data = replace(opened, settings=opened.settings.model_copy(update={"shuffle": "blocks"})).load()
         result["splits"] = {split: _split(examples) for split, examples in data.splits.items()}
         if holdout := data.findings.holdout:
             result["splits"]["validation"]["held_out"] = ["held out of the training data", *holdout.notes]
-        settings = settings.with_choices(recipe.tasks(data, settings) if look.built_in else {})
+        settings = settings.with_choices(source.choose_tasks(data, settings))
         heads, warnings = infer_heads(data.splits, data.statistics, settings)
         if augmentation := augmentation_of(settings.augment, UsersCode(), settings.seed):
             augmentation.try_out(BatchFormat(data.inputs, heads), data.train)
@@ -125,7 +124,7 @@ def _split_line(found: dict[str, Any]) -> str:
     weights = f", weights {found['weight_key']!r}" if found["weight_key"] else ""
     labels = console.some(found["label_keys"]) or "none"
     shapes = zip(found["input_keys"], found["input_shapes"], strict=True)
-    inputs = ", ".join(f"{key!r} {tuple(shape)}" for key, shape in list(shapes)[:8]) + ", ..." * (
-        len(found["input_keys"]) > 8
-    )
+    inputs = ", ".join(f"{key!r} {tuple(shape)}" for key, shape in list(shapes)[:8])
+    if len(found["input_keys"]) > 8:
+        inputs += ", ..."
     return f"{found['examples']:,} examples; inputs {inputs}, labels {labels}{weights}"

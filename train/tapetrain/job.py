@@ -13,23 +13,12 @@ from tapetrain.base.channels import Channels
 from tapetrain.base.errors import JobError, first_line, holding_the_model
 from tapetrain.base.folders import FailureFile, Output, OutputBusy
 from tapetrain.base.user_code import UsersCode
-from tapetrain.builtin import families, recipe
 from tapetrain.checkpoints import identity
-from tapetrain.checkpoints.starting_point import Fetch, StartingPoint, starting_point
-from tapetrain.data.checksums import checksums_of
-from tapetrain.data.holdout.holding_out import FirstLook
-from tapetrain.data.prepared import (
-    Data,
-    Splits,
-    check_for,
-    choose_shuffle,
-    find_splits,
-    load_data,
-    shuffle_for,
-    traits_of,
-)
+from tapetrain.checkpoints.starting_point import Fetch, starting_point
+from tapetrain.data.prepared import open_data
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
+from tapetrain.model_sources import model_source
 from tapetrain.settings import Settings
 
 if TYPE_CHECKING:
@@ -80,37 +69,24 @@ def prepare(
     fetch: Fetch | None = None,
 ) -> Run:
     """Find the data and the starting point, check the data, choose what is unset, and build the model."""
-    built_in = code.built_in_model(settings.model)
-    check = check_for(channels, settings, bool(built_in), cluster)
-    identity.check_same_settings(settings, shuffle_for(channels, settings), check.quick, cluster)
+    identity.check_same_settings(settings, cluster)  # Before the hosts read their data together.
     with starting_point(settings, code, output, cluster, fetch) as start:
-        channels = channels.called(code)
-        splits = find_splits(channels, settings, traits_of(settings, code.model is not None, start.inputs), cluster)
-        identity.check_same_data(splits, cluster)
-        if built_in and start.is_fresh:
-            families.check_settings(settings)
-        look = FirstLook(check, bool(built_in), families.reads_by_kind(built_in), start.trained_before(settings))
-        choices = start.choices(settings) | recipe.read_off(splits["train"], settings)
-        data = _load(splits, channels, settings.with_choices(choices), code, look, start)
-        if start.is_fresh and built_in:
-            choices |= recipe.choose(data, settings)
+        source = model_source(settings, code, start)
+        source.check_settings(settings, resumes=bool(start.checkpoint))
+        opened = open_data(channels.called(code), settings, source.needs, cluster, start.shuffle)
+        identity.check_same_data(opened.splits, cluster)
+        choices = start.choices(settings) | opened.resolved_horizon()
+        settings = opened.settings.with_choices(choices)
+        identity.check_same_settings(settings, cluster)  # Some defaults follow a host's storage.
+        current = identity.DataIdentity.of(settings, opened.splits, code, source.name)
+        data = start.load(replace(opened, settings=settings), current)
+        if not start.checkpoint:
+            choices |= source.choose_settings(data, settings)
         with holding_the_model(), console.progress("Building the model"):
             # TensorFlow takes seconds to import, so mistakes in the settings and the data are found first.
-            from tapetrain.assembly import assemble
+            from tapetrain.assembly import Assembly
 
-            return assemble(code, data, settings.with_choices(choices), choices, cluster, start)
-
-
-def _load(
-    splits: Splits, channels: Channels, settings: Settings, code: UsersCode, look: FirstLook, start: StartingPoint
-) -> Data:
-    """Refuse a checkpoint of other data or settings before the checking pass, which may take long."""
-    shuffle = choose_shuffle(splits, channels, settings, look.check.peers, start.shuffle)
-    start.check_same_data(identity.DataIdentity.of(settings, shuffle, splits, code), settings.resume)
-    checksums = checksums_of(splits, look.check, start.checksums)
-    start.check_same_content(checksums)
-    data = load_data(splits, channels, shuffle, look, start.findings(splits["train"], settings))
-    return replace(data, checksums=checksums)
+            return Assembly(source, code, data, settings.with_choices(choices), choices, cluster, start).assemble()
 
 
 def _train_and_export(prepared: Run, output: Output, cluster: Cluster, failure: FailureFile) -> dict[str, Any]:
@@ -124,7 +100,7 @@ def _train_and_export(prepared: Run, output: Output, cluster: Cluster, failure: 
         outcome = prepared.train_and_score(results.start() if results else ())
         summary = summarise(prepared, outcome)
         if results:
-            results.write(summary, outcome.appraisal.rules)
+            results.write(summary, outcome.appraisal.baselines)
             prepared.folder.wait_for_upload()
         cluster.gather(None)  # No host leaves while the first may still fail to export.
     if outcome.stopped:

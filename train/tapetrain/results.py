@@ -16,7 +16,7 @@ from tapetrain.base.folders import Output
 from tapetrain.base.hardware import Hardware
 from tapetrain.base.inputs import by_column, column_inputs
 from tapetrain.base.runtime import keras, tf
-from tapetrain.builtin.rules.rule import Rules
+from tapetrain.baselines.kinds import Baselines
 from tapetrain.checkpoints.identity import ModelIdentity
 from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.prepared import Data
@@ -78,7 +78,7 @@ class Results:
                 model = f" Its model is {aside / output.model.name}." if had_model else ""
                 console.say(f"The earlier run is now in {aside}.{model}")
 
-    def write(self, summary: RunSummary, rules: Rules) -> None:
+    def write(self, summary: RunSummary, baselines: Baselines) -> None:
         """Export the model and report on it, unless a run that had finished was extended and then stopped."""
         finished = earlier_runs.finished_epochs(self._output)
         best, state = self._trainer.best, self._trainer.state
@@ -89,15 +89,15 @@ class Results:
                 f"results are still those that the run finished with, after {console.counted(finished, 'epoch')}."
             )
         else:
-            self._export(summary, rules)
+            self._export(summary, baselines)
             self._report(summary)
 
-    def _export(self, summary: RunSummary, rules: Rules) -> None:
+    def _export(self, summary: RunSummary, baselines: Baselines) -> None:
         """Export the model. If that fails, the weights, the metrics and the report are still written."""
         try:
             losses = {} if self._run.data.has_weights else stored_losses(self._trainer.learner.program.objective)
             with console.progress("Exporting"):
-                self._exporter.export(summary.metrics["thresholds"], losses, rules)
+                self._exporter.export(summary.metrics["thresholds"], losses, baselines)
         except Exception:
             failed = replace(summary, metrics=summary.metrics | {"status": "failed"})
             self._exporter.keep_weights()
@@ -115,7 +115,7 @@ class Results:
         elif state.stop_training:
             console.say("Stopped early: a callback set stop_training.")
         self._log.end(summary.metrics, self._output, summary.how_to_resume)
-        self._log.baselines(summary.standings.get(summary.scored_on, {}), summary.scored_on)
+        self._log.baselines(summary.scorecards.get(summary.scored_on, {}), summary.scored_on)
         self._log.verdicts(verdicts(summary))
         if passed := [result for result in summary.metrics["gates"] if result["passed"]]:
             console.say(f"Passed: {gates.describe(passed)}.")
@@ -206,8 +206,8 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
         "final": final,
         "gates": [] if outcome.stopped else gates.results(run.settings.all_gates, final),
         "baselines": {
-            split: {head: standing.as_json() for head, standing in by_head.items()}
-            for split, by_head in outcome.appraisal.standings.items()
+            split: {head: scorecard.as_json() for head, scorecard in by_head.items()}
+            for split, by_head in outcome.appraisal.scorecards.items()
         },
         "coverage": outcome.appraisal.coverage,
         "importance": outcome.appraisal.importance,
@@ -239,12 +239,12 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
             "NumPy": np.__version__,
         },
         how_to_resume="resume=auto continues" if run.settings.resume == "never" else run.folder.sync.how_to_resume,
-        standings=outcome.appraisal.standings,
+        scorecards=outcome.appraisal.scorecards,
         class_weighted=tuple(head for head, weights in class_weights.items() if weights),
         has_fitted=not state.history or _has_fitted(state.history[-1], trainer.scorer, run.data),
-        learned_from_held_out=bool(run.first_weights and run.first_weights.learns_from_the_held_out),
+        learned_from_held_out=run.solver.refits,
         stopped_early=best.wants_to_stop(state) or state.stop_training,
-        too_small_to_spare=run.settings.validation_split is None and "model_reads" in run.description.recipe,
+        too_small_to_spare=run.settings.validation_split is None and run.needs.holds_out_by_default,
     )
     metrics["verdicts"] = [verdict._asdict() for verdict in verdicts(summary)]
     return summary
@@ -302,7 +302,6 @@ def _derived_settings(run: Run) -> dict[str, Any]:
         "horizon": 0,
         "validation_split": 0.0,
         "batch_size": model.batch_size,
-        "shuffle": run.data.order.shuffle,
         "monitor": model.monitor,
         "keep": model.keep,
         "decay_steps": model.decay_steps if run.settings.lr_schedule == "cosine" else None,

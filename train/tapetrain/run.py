@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 from tapetrain.base import console, gates, signals
 from tapetrain.base.errors import JobError
-from tapetrain.builtin.first_weights import FirstWeights
-from tapetrain.builtin.rules.fitting import fit_rules
+from tapetrain.baselines.fitting import fit_baselines
 from tapetrain.checkpoints.checkpoint import Checkpoint, RunDescription
 from tapetrain.checkpoints.checkpoint_files import CheckpointFolder
+from tapetrain.data.needs import DataNeeds
 from tapetrain.data.prepared import Data
 from tapetrain.judging.appraisal import Appraisal
 from tapetrain.judging.judge import Judge
 from tapetrain.metrics import scores
 from tapetrain.metrics.scorer import Values
 from tapetrain.metrics.sums import MetricSums
+from tapetrain.program.model_source import Solver
 from tapetrain.program.served_model import ServedModel
 from tapetrain.settings import Settings
 from tapetrain.training.checkpointing import Checkpointing
@@ -44,9 +45,11 @@ class Run:
     served: ServedModel
     description: RunDescription
     folder: CheckpointFolder
-    first_weights: FirstWeights | None  # Of a model that the job built.
-    backs_up_on_device: bool
-    resumed_from_step: int = 0
+    solver: Solver
+    needs: DataNeeds
+
+    def __post_init__(self) -> None:
+        self.resumed_from_step = self.trainer.state.steps
 
     def checkpoint(self) -> Checkpoint:
         return self.trainer.checkpoint(self.description)
@@ -66,7 +69,7 @@ class Run:
     def train(self, listeners: Sequence[Hook] = ()) -> None:
         trainer, seconds = self.trainer, self.settings.checkpoint_seconds
         saving = Checkpointing(
-            self.checkpoint, self.folder, trainer.cluster, seconds, trainer.state, self.backs_up_on_device
+            self.checkpoint, self.folder, trainer.cluster, seconds, trainer.state, trainer.copies_stay_on_device
         )
         trainer.train(saving, listeners)
 
@@ -82,7 +85,7 @@ class Run:
         except signals.Stopped as stopped:
             if not trainer.state.steps:
                 raise
-            return Outcome(*trainer.choose_weights(stopped=True), stopped=stopped)
+            return Outcome(*trainer.exported.choose_when_stopped(trainer.state), stopped=stopped)
 
     @cached_property
     def judge(self) -> Judge:
@@ -91,12 +94,11 @@ class Run:
 
     def _scored(self, record: dict[str, Any], sums: MetricSums | None) -> Outcome:
         heads = {name: output.head for name, output in self.served.heads.items()}
-        with console.progress("Scoring the simple rules"):
+        with console.progress("Scoring the baselines"):
             class_weights = self.settings.per_head("class_weight", self.trainer.scorer.heads)
-            appraisal = Appraisal(fit_rules(self.data, heads, class_weights, self.trainer.cluster))
+            appraisal = Appraisal(fit_baselines(self.data, heads, class_weights, self.trainer.cluster))
             appraisal.before_the_test(self.judge)
-            if self.first_weights:
-                self.first_weights.learn_from_the_held_out()
+            self.solver.refit()
         if not (test := self.data.splits.get("test")):
             return Outcome(record, sums, appraisal=appraisal)
         values, test_sums = self.trainer.evaluate("test", test)

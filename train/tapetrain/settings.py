@@ -21,6 +21,7 @@ OPTIMIZERS = (
 LABEL_SETTINGS = ("positive_label", "ignore_label")  # Their value may be the very text None.
 AUTO_IS_UNSET = ("horizon", "validation_split")
 NO_KEY = "[]"
+Choices = dict[str, Any]  # Values for settings that the user left unset, by name.
 _ALIASES = {"lr": "learning_rate"}
 
 
@@ -142,7 +143,7 @@ class Settings(BaseModel):
     )
     weight_key: str | None = _setting(None, "a key", "The array of one weight per example.", "found by name")
     group_key: str | None = _setting(
-        None, "a key", "Examples with one value stay on one side of the holdout. With window, each value is a series."
+        None, "a key", "Examples with one value are held out together. With window, each value is a series."
     )
     time_key: str | None = _setting(
         None,
@@ -257,6 +258,9 @@ class Settings(BaseModel):
         "The fraction of the training data that is held out for validation.",
         "auto: 0.1 for model=auto and tcn, if there is no validation data and enough to spare; else 0",
     )
+    allow_overlap: Word[Literal["false", "true"]] = _setting(
+        "false", "true or false", "Whether validation and test data may hold training examples. The scores then say so."
+    )
     monitor: str | None = _setting(None, "a metric's name", "What patience and keep=best watch.", "val_loss, else loss")
     monitor_mode: Word[Literal["auto", "min", "max"]] = _setting(
         "auto",
@@ -287,7 +291,9 @@ class Settings(BaseModel):
         "The type that layers compute in. Sums stay float32. "
         "auto is float32, but trains a built-in model's convolutions in bfloat16 on a GPU that has it.",
     )
-    xla: Switch = _setting("auto", "auto, true or false", "Whether XLA compiles the step. auto decides by rule.")
+    xla: Switch = _setting(
+        "auto", "auto, true or false", "Whether XLA compiles the step. auto compiles where that pays."
+    )
     deterministic: Word[Literal["false", "true"]] = _setting(
         "false", "true or false", "Whether runs and resumes are bit for bit on a GPU too, which is slower."
     )
@@ -320,6 +326,12 @@ class Settings(BaseModel):
     @property
     def all_gates(self) -> list[gates.Gate]:
         return [gates.Gate.parse(condition) for condition in self.gate or ()]
+
+    @property
+    def batch_of_micro_batches(self) -> int | None:
+        """The batch on one device, if the user gave it as micro-batches."""
+        micro, steps = self.micro_batch_size, self.accumulation_steps
+        return micro * steps if isinstance(micro, int) and steps else None
 
     def value_of(self, name: str) -> Any:
         """The value of any setting, model_* ones included."""

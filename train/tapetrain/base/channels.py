@@ -78,6 +78,10 @@ class Channels:
         """Whether the training data is fetched as it is read."""
         return self.slow or isinstance(self.train, str)
 
+    @property
+    def prefers_large_reads(self) -> bool:
+        return self.on_demand or self.on_network
+
 
 def _given(value: Any, origin: str) -> GivenArrays | GivenTable | None:
     if isinstance(value, Mapping):

@@ -9,7 +9,7 @@ FAMILIES = (
     ("mlp", "tapetrain.builtin.mlp:Mlp", True),
     ("lstm", "tapetrain.builtin.lstm:Lstm", True),
     ("cnn", "tapetrain.builtin.cnn:Cnn", True),
-    ("table", "tapetrain.builtin.table:Table", False),
+    ("table", "tapetrain.builtin.tabular:TabularEnsemble", False),
     ("columns", "tapetrain.builtin.columns:ColumnsNetwork", False),
     ("forecaster", "tapetrain.builtin.forecaster:Forecaster", False),
     ("tcn", "tapetrain.builtin.tcn:Tcn", True),

@@ -55,7 +55,7 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def _out_of_the_collectors_sight() -> Iterator[None]:
+def _gc_frozen() -> Iterator[None]:
     """Python would walk TensorFlow's million lasting objects again and again: on import, and during each trace."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -72,7 +72,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 keep_freed_memory()
 # Signals wait: an exception in the middle of a native import can abort the process.
-with signals.deferred(), quietly(), _out_of_the_collectors_sight():
+with signals.deferred(), quietly(), _gc_frozen():
     import keras
     import tensorflow as tf
 

@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError, blaming
-from tapetrain.base.model_places import BUILT_IN_MODELS
 
 _run_by_jobs: WeakSet[ModuleType] = WeakSet()  # A later job in this process runs their files again.
 
@@ -23,10 +22,6 @@ class UsersCode:
     augment: Any = None
     folder: Path | None = None  # Where a setting's FILE.py may be.
     _modules: dict[Path, ModuleType] = field(default_factory=dict, repr=False, compare=False)
-
-    def built_in_model(self, setting: str) -> str:
-        """The name of the built-in model that the job trains, or an empty one."""
-        return setting if self.model is None and setting in BUILT_IN_MODELS else ""
 
     def function(self, setting: str) -> Callable[..., Any]:
         """Load FILE.py:FUNCTION. A job runs each file once, so that its functions share its variables."""

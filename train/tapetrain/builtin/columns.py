@@ -1,13 +1,13 @@
-"""What model=auto builds for a table: the ensemble of table.py, on the encoded columns."""
+"""What model=auto builds for a table: the ensemble of tabular.py, on the encoded columns."""
 
 from typing import Any
 
 from tapetrain.builtin.column_encoding import Encoded, embedded, flags_for_common
 from tapetrain.builtin.family import Features, Request
-from tapetrain.builtin.table import Table, embedded_numbers
+from tapetrain.builtin.tabular import TabularEnsemble, embedded_numbers
 
 
-class ColumnsNetwork(Table):
+class ColumnsNetwork(TabularEnsemble):
     name, suits = "table", ("columns",)
 
     def features(self, x: Encoded, request: Request) -> Features:
@@ -15,7 +15,7 @@ class ColumnsNetwork(Table):
         # Categories need an embedding only where some of them have no flag.
         many = x.categories if x.categories and x.categories.size > len(x.categories.common[0]) else None
         network: list[Any] = [*categories, *embedded(x.cycles, many, x.words)]
-        rule: list[Any] = [*categories, *words, *embedded(x.cycles, None, ())]
+        baseline: list[Any] = [*categories, *words, *embedded(x.cycles, None, ())]
         if x.bins is not None:
-            network, rule = [embedded_numbers(x), *network], [x.standardised, x.tails, x.missing, *rule]
-        return self.ensemble(network, rule, request)
+            network, baseline = [embedded_numbers(x), *network], [x.standardised, x.tails, x.missing, *baseline]
+        return self.ensemble(network, baseline, request)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from tapetrain.base.inputs import Shape
 from tapetrain.builtin.family import Family, InputFacts, layers, ops
 
-MOST_RULE_INPUTS = 800  # Beyond these, neighbouring positions are averaged.
+MOST_BASELINE_INPUTS = 800  # Beyond these, neighbouring positions are averaged.
 
 
 class Convolutional(Family):

@@ -22,12 +22,6 @@ def reads_by_kind(model: str) -> bool:
     return model == "auto" or (model in BUILT_IN_MODELS and bool(BY_NAME[model].suits))
 
 
-def may_hold_out(settings: Settings) -> bool:
-    """Whether the job takes validation data from the training data, if it has no other and can spare some."""
-    by_default = reads_by_kind(settings.model) or bool(settings.quantiles)
-    return by_default if settings.validation_split is None else settings.validation_split > 0
-
-
 def kinds_by_input(reads: Any, inputs: Collection[str]) -> dict[str, str]:
     """Spread the setting model_reads over the inputs."""
     kinds = reads if isinstance(reads, dict) else dict.fromkeys(inputs, reads)

@@ -62,11 +62,11 @@ class Request(NamedTuple):
     outputs: int = 1  # How many values all heads give for an example.
 
 
-class RuleInputs(NamedTuple):
-    """What the linear rule inside a model reads, and what becomes of that rule in training."""
+class BaselineInputs(NamedTuple):
+    """What the linear baseline inside a model reads, and what becomes of that baseline in training."""
 
     values: Any  # (examples, features)
-    # The network learns to correct the rule, or the two are averaged, or the network takes over.
+    # The network learns to correct the baseline, or the two are averaged, or the network takes over.
     role: Literal["corrected", "averaged", "replaced"] = "replaced"
     emphasis: np.ndarray | float = 1.0  # For each feature. The ridge shrinks those with less of it more.
 
@@ -75,7 +75,7 @@ class Features(NamedTuple):
     values: Any
     real_steps: Any = None  # Which steps are no padding, unless the values carry a Keras mask.
     has_members: bool = False  # Whether the second axis is for the members of an ensemble.
-    for_the_rule: RuleInputs | None = None
+    baseline_inputs: BaselineInputs | None = None
 
 
 class Family(ABC):

@@ -1,4 +1,4 @@
-"""Fit the rules inside a new built-in model, so that it starts as the best simple rule."""
+"""Fit the baselines inside a new built-in model, so that it starts as the best baseline."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from tapetrain.base import console
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
-from tapetrain.builtin import forecaster, last_layers, random_kernels
-from tapetrain.builtin.family import RuleInputs
-from tapetrain.builtin.rules import blending, features, fitting, sample
-from tapetrain.builtin.rules.rule import filled
+from tapetrain.baselines import features, fitting
+from tapetrain.baselines.kinds import filled
+from tapetrain.builtin import blending, forecaster, last_layers, random_kernels
+from tapetrain.builtin.family import BaselineInputs
+from tapetrain.data import sample
 from tapetrain.data.examples import Examples
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
+from tapetrain.program.model_source import Solver
+from tapetrain.settings import Settings
 
 _MOST_SOLVED = 1200  # The cost of a linear model grows with the cube of its examples or its features, if fewer.
 _EXAMPLES_FOR_THRESHOLDS = 32
@@ -26,32 +30,37 @@ _SHARE_IN_TRAINING = {"corrected": 1.0, "averaged": 0.5, "replaced": 0.0}
 
 
 @dataclass
-class FirstWeights:
+class FirstWeights(Solver):
     model: keras.Model
+    baselines: Mapping[str, BaselineInputs | None]  # By head. A resumed model has none to fit.
     data: Data
     heads: dict[str, Head]
 
-    def set(
-        self, rules: Mapping[str, RuleInputs | None], class_weights: Mapping[str, Any], seed: int
-    ) -> list[np.ndarray]:
-        """Give the model the weights to train from, and return those with which it is the rule alone."""
-        self._set_random_kernels(np.random.default_rng(seed))
-        if self.is_a_forecast:
-            self._set_forecast(self._candidates)
-        for name, rule in rules.items():
-            head = self.heads[name]
-            if rule and (rule.role != "replaced" or "validation" in self.data.splits):
-                self._set_linear(head, rule, head.class_weights(class_weights.get(name) if head.classifies else None))
-        self._take_the_first_hosts()
-        return self._part_rules_from_networks(rules)
+    def solve(self, settings: Settings) -> list[np.ndarray] | None:
+        """Give the model the weights to train from, and return those with which it is the baseline alone."""
+        if not self.baselines:
+            return None
+        with console.progress("Fitting the baselines"):
+            self._set_random_kernels(np.random.default_rng(settings.seed))
+            if self.is_a_forecast:
+                self._set_forecast(self._candidates)
+            class_weights = settings.per_head("class_weight", self.heads)
+            for name, baseline in self.baselines.items():
+                head = self.heads[name]
+                if baseline and (baseline.role != "replaced" or "validation" in self.data.splits):
+                    self._set_linear(
+                        head, baseline, head.class_weights(class_weights[name] if head.classifies else None)
+                    )
+        self._broadcast_frozen_weights()
+        return self._baselines_alone()
 
     @property
     def is_a_forecast(self) -> bool:
-        return self._layer(forecaster.RULE) is not None
+        return self._layer(forecaster.BASELINE) is not None
 
     @property
     def least_gain(self) -> float:
-        """The share of the rule's error that training must remove. On few windows, a smaller gain may be luck."""
+        """The share of the baseline's error that training must remove. On few windows, a smaller gain may be luck."""
         if not self.is_a_forecast or "validation" not in self.data.splits:
             return 0.0
         parts = self._forecasted.values()
@@ -59,14 +68,14 @@ class FirstWeights:
         return min(0.7 / math.sqrt(len(self.data.splits["validation"]) * math.sqrt(targets / ahead)), 0.5)
 
     @property
-    def learns_from_the_held_out(self) -> bool:
+    def refits(self) -> bool:
         return self.is_a_forecast and self.data.findings.holdout is not None
 
-    def learn_from_the_held_out(self) -> None:
-        """Fit a forecast's rule again, on the held-out rows too, since they are the latest."""
-        if self.learns_from_the_held_out:
-            self._set_forecast(self._fitted(replace(self.data.train, side=None, held={})))
-            self._take_the_first_hosts()
+    def refit(self) -> None:
+        """Fit a forecast's baseline again, on the held-out rows too, since they are the latest."""
+        if self.refits:
+            self._set_forecast(self._fitted(replace(self.data.train, subset=None, held={})))
+            self._broadcast_frozen_weights()
 
     @cached_property
     def _forecasted(self) -> dict[str, forecaster.Forecasted]:
@@ -96,14 +105,14 @@ class FirstWeights:
         return self._candidates.shares(self._windows(validation) if validation else None)
 
     def _set_forecast(self, candidates: blending.Candidates) -> None:
-        layer, (kernels, bias) = self._layer(forecaster.RULE), candidates.blended(self._shares)
+        layer, (kernels, bias) = self._layer(forecaster.BASELINE), candidates.blended(self._shares)
         layer.set_weights([kernels.reshape(layer.kernel.shape), bias])
 
-    def _set_linear(self, head: Head, rule: RuleInputs, class_weights: np.ndarray | None) -> None:
-        """Beside a forecast's own rule, this one is fitted to what that misses."""
+    def _set_linear(self, head: Head, baseline: BaselineInputs, class_weights: np.ndarray | None) -> None:
+        """Beside a forecast's own baseline, this one is fitted to what that misses."""
         is_forecast = self.is_a_forecast and head.name in self._forecasted
         output = self._layer(head.name + last_layers.OUTPUT)
-        read = self._reader([rule.values, output.input] if is_forecast else [rule.values])
+        read = self._reader([baseline.values, output.input] if is_forecast else [baseline.values])
 
         def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
             values, *forecast = read(batch.inputs)
@@ -113,7 +122,7 @@ class FirstWeights:
             return {"values": values, "targets": targets}
 
         def gathered(examples: Examples) -> sample.Arrays:
-            width = rule.values.shape[-1] + math.prod(examples.labels[head.name].largest)
+            width = baseline.values.shape[-1] + math.prod(examples.labels[head.name].largest)
             most = min(fitting.MOST_EXAMPLES if width <= _MOST_SOLVED else _MOST_SOLVED, fitting.MOST_VALUES // width)
             at_once = _BATCH_BYTES_OF_KERNELS if self._random_kernels else _BATCH_BYTES
             return sample.gathered(examples, fitting.format_of(self.data, head), most, self.data.peers, keep, at_once)
@@ -123,7 +132,7 @@ class FirstWeights:
         if len(table) < 4:
             return
         mean, spread = features.scales(table)
-        spread = np.where(spread > 1e-6, spread, np.inf) / rule.emphasis  # A smaller one is float32's rounding.
+        spread = np.where(spread > 1e-6, spread, np.inf) / baseline.emphasis  # A smaller one is float32's rounding.
         x, in_order = features.standardised(table, mean, spread), self.data.train.windowed or is_forecast
         kernel, bias = fitting.fit_head(head, x, found["targets"], found["weights"], class_weights, in_order)
         kernel, share = kernel / spread[:, None], 1.0
@@ -132,7 +141,7 @@ class FirstWeights:
             found = gathered(validation)
             added = (found["values"] @ kernel + bias).ravel()
             share = np.clip(np.nan_to_num(added @ found["targets"].ravel() / max(added @ added, 1e-300)), 0, 1)
-        self._layer(head.name + last_layers.RULE).set_weights([kernel * share, bias * share])
+        self._layer(head.name + last_layers.BASELINE).set_weights([kernel * share, bias * share])
 
     @property
     def _random_kernels(self) -> list[keras.Layer]:
@@ -150,23 +159,24 @@ class FirstWeights:
         for layer, of_layer in zip(fixed, zip(*outputs, strict=True), strict=True):
             layer.bias.assign(random_kernels.bias([values[0] for values in of_layer], random))
 
-    def _part_rules_from_networks(self, rules: Mapping[str, RuleInputs | None]) -> list[np.ndarray]:
+    def _baselines_alone(self) -> list[np.ndarray]:
+        """Return the weights with every network silenced, and scale each baseline to its share in training."""
         alone = {id(weight): weight.numpy() for weight in self.model.weights}
-        for name, rule in rules.items():
+        for name, baseline in self.baselines.items():
             if self.is_a_forecast and name in self._forecasted:
                 continue
             network = self._layer(name + last_layers.NETWORK) or self._layer(name + last_layers.OUTPUT)
             alone[id(network.kernel)] = np.zeros_like(alone[id(network.kernel)])
-            if rule:
-                for weight in self._layer(name + last_layers.RULE).weights:
-                    weight.assign(weight * _SHARE_IN_TRAINING[rule.role])
+            if baseline:
+                for weight in self._layer(name + last_layers.BASELINE).weights:
+                    weight.assign(weight * _SHARE_IN_TRAINING[baseline.role])
             elif self.heads[name].classifies:
                 shares = np.clip(fitting.constant(self.data, self.heads[name]).values, 1e-6, 1 - 1e-6)
                 logits = np.log(shares) - np.log1p(-shares) * (self.heads[name].task != "multiclass")
                 alone[id(network.bias)] = np.resize(logits, network.bias.shape).astype(np.float32)
         return list(alone.values())
 
-    def _take_the_first_hosts(self) -> None:
+    def _broadcast_frozen_weights(self) -> None:
         """Hosts with other processors may round these fits differently."""
         peers, fixed = self.data.peers, self.model.non_trainable_weights
         if peers.count > 1:

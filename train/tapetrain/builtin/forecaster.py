@@ -1,4 +1,4 @@
-"""The forecast of a built-in model: a linear rule on each target's past, and a network that corrects it.
+"""The forecast of a built-in model: a linear baseline on each target's past, and a network that corrects it.
 
 The network sees each window without its level and its scale, so a series that drifts or grows is nothing new to it.
 """
@@ -11,14 +11,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from tapetrain.base.heads import Head
+from tapetrain.baselines.following import Followed, find_followed
+from tapetrain.baselines.forecasts import MOST_STEPS
 from tapetrain.builtin.column_encoding import joined
-from tapetrain.builtin.family import Family, Features, Flag, Request, RuleInputs, layers, ops
-from tapetrain.builtin.rules.following import Followed, find_followed
-from tapetrain.builtin.rules.forecasts import MOST_STEPS
+from tapetrain.builtin.family import BaselineInputs, Family, Features, Flag, Request, layers, ops
 from tapetrain.data.prepared import Data
 from tapetrain.settings import Fraction
 
-RULE, LAST_LAYER = "forecast_rule", "forecast_correction"  # The names of layers.
+BASELINE, LAST_LAYER = "forecast_rule", "forecast_correction"  # The names of layers.
 MOST_OWN_KERNELS = 16  # More targets than this share one.
 _WIDTH, _MOST_RECENT_VALUES = 128, 256
 
@@ -27,7 +27,7 @@ class Forecasted(NamedTuple):
     """A head whose targets continue an input."""
 
     followed: Followed
-    steps: int  # Of the window's end that the rule reads.
+    steps: int  # Of the window's end that the baseline reads.
     ahead: int
     mean: np.ndarray  # For each target.
     spread: np.ndarray
@@ -73,7 +73,7 @@ class Forecaster(Family):
         recent = x[:, -max(_MOST_RECENT_VALUES // x.shape[-1], 2) :]
         changes = layers.Flatten(dtype="float32")(ops.subtract(recent, x[:, -1:]))
         values = joined([changes, x[:, -1]])
-        return Features(values, for_the_rule=RuleInputs(values, "corrected"))
+        return Features(values, baseline_inputs=BaselineInputs(values, "corrected"))
 
 
 def forecasts(
@@ -84,8 +84,8 @@ def forecasts(
     ahead, targets = next(iter(heads.values())).ahead, past.shape[-1]
     equation = "bst,tsh->bht" if targets <= MOST_OWN_KERNELS else "bst,sh->bht"
     fixed = {"kernel_initializer": "zeros", "trainable": False, "dtype": "float32"}
-    rule = layers.EinsumDense(equation, (ahead, targets), bias_axes="ht", name=RULE, **fixed)(past)
-    values = ops.add(rule, _correction(past, ahead, context, dropout))
+    baseline = layers.EinsumDense(equation, (ahead, targets), bias_axes="ht", name=BASELINE, **fixed)(past)
+    values = ops.add(baseline, _correction(past, ahead, context, dropout))
     borders = np.cumsum([0, *(len(part.mean) for part in heads.values())]).tolist()
     return {
         name: layers.Flatten(dtype="float32")(values[..., start:stop])
@@ -94,7 +94,7 @@ def forecasts(
 
 
 def _past(x: Any, part: Forecasted) -> Any:
-    """The targets' last steps, standardised. As in the simple rule, a missing value becomes its window's mean."""
+    """The targets' last steps, standardised. As in the baseline, a missing value becomes its window's mean."""
     x = ops.reshape(x, (-1, x.shape[1], math.prod(x.shape[2:])))[:, -part.steps :]
     x = ops.take(x, np.array(part.followed.channels, np.int32), axis=-1)
     x = ops.cast(ops.divide(ops.subtract(x, part.mean.astype(x.dtype)), part.spread.astype(x.dtype)), "float32")

@@ -7,12 +7,12 @@ import numpy as np
 
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import InputStatistics, Shape
-from tapetrain.builtin.family import Features, RuleInputs, layers, ops
-from tapetrain.builtin.rules.fitting import ACTIVATIONS, takes_a_linear_rule
+from tapetrain.baselines.fitting import ACTIVATIONS, has_a_linear_baseline
+from tapetrain.builtin.family import BaselineInputs, Features, layers, ops
 
 Scale = tuple[np.ndarray, np.ndarray] | None  # A regression's mean and spread.
 # What follows the head's name in the names of layers.
-OUTPUT, NETWORK, RULE = "_head", "_values", "_rule"
+OUTPUT, NETWORK, BASELINE = "_head", "_values", "_rule"
 MEMBERS = "_members"  # Gives what is trained in the output's place: each member's values, one member after another.
 _FLOAT32 = {"dtype": "float32"}
 
@@ -38,19 +38,19 @@ def of_steps(features: Any, head: Head, scale: Scale) -> Any:
     return _activated(layers.Reshape((head.units,), **_FLOAT32)(values), head, scale, ())
 
 
-def of_a_forecast(forecast: Any, rule: RuleInputs | None, head: Head, scale: Scale) -> Any:
-    values = ops.add(forecast, _rule(rule, head)) if rule else forecast
+def of_a_forecast(forecast: Any, baseline: BaselineInputs | None, head: Head, scale: Scale) -> Any:
+    values = ops.add(forecast, _baseline(baseline, head)) if baseline else forecast
     return _activated(values, head, scale, head.positions)
 
 
-def with_rule(features: Features, head: Head, scale: Scale) -> tuple[Any, RuleInputs | None]:
-    """The output, and what its rule reads."""
-    rule = features.for_the_rule if takes_a_linear_rule(head) else None
+def with_baseline(features: Features, head: Head, scale: Scale) -> tuple[Any, BaselineInputs | None]:
+    """The output, and what its baseline reads."""
+    baseline = features.baseline_inputs if has_a_linear_baseline(head) else None
     x, size = (
         features.values if features.has_members else ops.expand_dims(features.values, 1),
         _size(head, head.positions),
     )
-    start = "zeros" if rule and rule.role == "corrected" else "glorot_uniform"
+    start = "zeros" if baseline and baseline.role == "corrected" else "glorot_uniform"
     if features.has_members:
         network = layers.EinsumDense(
             "bmf,mfv->bmv",
@@ -63,25 +63,25 @@ def with_rule(features: Features, head: Head, scale: Scale) -> tuple[Any, RuleIn
     else:
         network = layers.Dense(size, kernel_initializer=start, name=head.name + NETWORK, **_FLOAT32)
     members = network(x)
-    if rule and rule.role == "corrected":
-        members = ops.add(members, ops.expand_dims(_rule(rule, head), 1))
+    if baseline and baseline.role == "corrected":
+        members = ops.add(members, ops.expand_dims(_baseline(baseline, head), 1))
     members = layers.Identity(name=head.name + MEMBERS, **_FLOAT32)(
         ops.reshape(members, (-1, *head.positions, head.units))
     )
     values = _averaged(ops.reshape(members, (-1, x.shape[1], *head.positions, head.units)), head)
-    if rule and rule.role != "corrected":
-        share = 0.5 if rule.role == "averaged" else 1.0
-        values = ops.add(ops.multiply(values, share), ops.reshape(_rule(rule, head), (-1, *values.shape[1:])))
-    return _activated(values, head, scale, ()), rule
+    if baseline and baseline.role != "corrected":
+        share = 0.5 if baseline.role == "averaged" else 1.0
+        values = ops.add(ops.multiply(values, share), ops.reshape(_baseline(baseline, head), (-1, *values.shape[1:])))
+    return _activated(values, head, scale, ()), baseline
 
 
 def _size(head: Head, positions: Shape) -> int:
     return math.prod(size or 1 for size in positions) * head.units
 
 
-def _rule(rule: RuleInputs, head: Head) -> Any:
+def _baseline(baseline: BaselineInputs, head: Head) -> Any:
     fixed = {"kernel_initializer": "zeros", "trainable": False}
-    return layers.Dense(_size(head, head.positions), name=head.name + RULE, **fixed, **_FLOAT32)(rule.values)
+    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(baseline.values)
 
 
 def _averaged(members: Any, head: Head) -> Any:

@@ -7,15 +7,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
 
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import PADDING, InputStatistics, Shape
-from tapetrain.builtin import column_encoding, families, forecaster, input_kinds, last_layers
-from tapetrain.builtin.family import Family, Features, InputFacts, Request, RuleInputs, layers, models, ops, saving
+from tapetrain.builtin import column_encoding, families, forecaster, last_layers
+from tapetrain.builtin.family import BaselineInputs, Family, Features, InputFacts, Request, layers, models, ops
 from tapetrain.builtin.forecaster import Forecasted
 from tapetrain.data.prepared import Data
+from tapetrain.data.sample import of_column
 from tapetrain.settings import Settings
 
 _NEED_A_SAMPLE = ("table", "tokens", "padded_tokens")
@@ -24,21 +24,7 @@ _NEED_A_SAMPLE = ("table", "tokens", "padded_tokens")
 class BuiltIn(NamedTuple):
     model: Any
     padded: bool  # Whether it takes examples of different lengths padded with PADDING.
-    rules: Mapping[str, RuleInputs | None] = {}  # By head, of a new model that is to start as the simple rule.
-
-
-class Architecture(BaseModel):
-    """A built-in model as its Keras config. A checkpoint keeps it, so that a resume does not depend on the families."""
-
-    config: dict[str, Any]
-    padded: bool
-
-    @classmethod
-    def of(cls, built: BuiltIn) -> "Architecture":
-        return cls(config=saving.serialize_keras_object(built.model), padded=built.padded)
-
-    def build(self) -> BuiltIn:
-        return BuiltIn(saving.deserialize_keras_object(self.config), self.padded)
+    baselines: Mapping[str, BaselineInputs | None] = {}  # By head, of a new model that is to start as the baseline.
 
 
 @dataclass(frozen=True)
@@ -48,7 +34,7 @@ class Outline:
     heads: dict[str, Head]
     targets: Mapping[str, InputStatistics]  # These standardise the regressions.
     windowed: bool  # If so, a label needs its whole window, whatever its shape.
-    with_rules: bool = False  # Whether each head holds a linear rule beside the network.
+    with_baselines: bool = False  # Whether each head holds a linear baseline beside the network.
     forecasted: Mapping[str, Forecasted] = field(default_factory=dict)
 
 
@@ -59,17 +45,18 @@ def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
     # All inputs of a table go into one branch.
     for name in list(data.inputs)[: 1 if data.train.table else None]:
         family = families.BY_KIND[kinds[name]] if by_kind else families.BY_NAME[settings.model]
-        facts = input_facts(data, name, kinds.get(name, ""), settings.normalize)
+        facts = _input_facts(data, name, kinds.get(name, ""), settings.normalize)
         if facts.kind == "columns" and (not data.train.table or data.train.windowed):
             raise InputError("model_reads=columns is for a table with no window. Leave it out.")
         tensors, x, facts = _read_table(data, facts, settings) if data.train.table else _read_array(data, facts)
         inputs |= tensors
         branches.append(family(facts, settings.params))
         arrays.append(x)
-    outline = Outline(heads, target_statistics(data), data.train.windowed, by_kind)
+    targets = {name: labels.moments for name, labels in data.statistics["train"].labels.items() if labels.moments}
+    outline = Outline(heads, targets, data.train.windowed, by_kind)
     if by_kind and all(branch.facts.kind in ("forecast", "sequence") for branch in branches):
         outline = replace(outline, forecasted=forecaster.forecasted_heads(data, heads))
-    return join(branches, outline, inputs, arrays)
+    return _joined_model(branches, outline, inputs, arrays)
 
 
 def _read_table(data: Data, facts: InputFacts, settings: Settings) -> tuple[dict[str, Any], Any, InputFacts]:
@@ -101,7 +88,7 @@ def _read_array(data: Data, facts: InputFacts) -> tuple[dict[str, Any], Any, Inp
     return {facts.name: x}, values, facts
 
 
-def input_facts(data: Data, name: str, kind: str, normalize: str) -> InputFacts:
+def _input_facts(data: Data, name: str, kind: str, normalize: str) -> InputFacts:
     found, described = data.statistics["train"], data.inputs[name]
     return InputFacts(
         name,
@@ -112,25 +99,16 @@ def input_facts(data: Data, name: str, kind: str, normalize: str) -> InputFacts:
         largest_shape=data.train.inputs[name].largest,
         greatest_value=found.ranges.get(name, (0, 0))[1],
         statistics=None if normalize == "false" else found.inputs.get(name),
-        sample=input_kinds.sample_of(data.train, data.train.inputs[name], 1024) if kind in _NEED_A_SAMPLE else (),
+        sample=of_column(data.train, data.train.inputs[name], 1024) if kind in _NEED_A_SAMPLE else (),
         validates="validation" in data.splits,
     )
 
 
-def target_statistics(data: Data) -> dict[str, InputStatistics]:
-    return {name: labels.moments for name, labels in data.statistics["train"].labels.items() if labels.moments}
-
-
-def join(
-    branches: Sequence[Family], outline: Outline, inputs: dict[str, Any] | None = None, arrays: Sequence[Any] = ()
+def _joined_model(
+    branches: Sequence[Family], outline: Outline, inputs: dict[str, Any], arrays: Sequence[Any]
 ) -> BuiltIn:
-    """The branches read `arrays`, which are computed from `inputs`. By default each reads an input of its own."""
+    """The branches read `arrays`, which are computed from `inputs`."""
     heads = outline.heads
-    if not heads:
-        raise InputError("A built-in model needs labels. To train without them, pass model=FILE.py:FUNCTION.")
-    if inputs is None:
-        arrays = [layers.Input(branch.shape, dtype="float32", name=branch.facts.name) for branch in branches]
-        inputs = {x.name: x for x in arrays}
     varying = [branch for branch in branches if None in branch.shape]
     padded = bool(varying) and all(branch.takes_padding for branch in varying)
     regression = any(head.task == "regression" for head in heads.values())
@@ -142,24 +120,24 @@ def join(
         return _joined([branch.features(x, request) for branch, x in zip(branches, arrays, strict=True)])
 
     forecasts = _forecasts(branches, outline.forecasted, inputs, features(False)) if outline.forecasted else {}
-    outputs, rules = {}, dict[str, RuleInputs | None]()
+    outputs, baselines = {}, dict[str, BaselineInputs | None]()
     for name, head in heads.items():
         scale = last_layers.scale_of(head, outline.targets.get(name))
         if name in forecasts:
-            part, rule = outline.forecasted[name], _rule_beside_a_forecast(features(False), inputs)
+            part, baseline = outline.forecasted[name], _baseline_beside_a_forecast(features(False), inputs)
             scale = np.resize(part.mean, head.units), np.resize(part.spread, head.units)
-            outputs[name], rules[name] = last_layers.of_a_forecast(forecasts[name], rule, head, scale), rule
+            outputs[name], baselines[name] = last_layers.of_a_forecast(forecasts[name], baseline, head, scale), baseline
         elif _is_a_row_of_steps(head, branches) and not outline.windowed:
-            outputs[name], rules[name] = last_layers.of_steps(features(True).values, head, scale), None
+            outputs[name], baselines[name] = last_layers.of_steps(features(True).values, head, scale), None
         elif not outline.windowed and _positions_followed(head, branches):
-            outputs[name], rules[name] = last_layers.plain(features(True).values, head, scale, ()), None
-        elif outline.with_rules:
-            outputs[name], rules[name] = last_layers.with_rule(features(False), head, scale)
+            outputs[name], baselines[name] = last_layers.plain(features(True).values, head, scale, ()), None
+        elif outline.with_baselines:
+            outputs[name], baselines[name] = last_layers.with_baseline(features(False), head, scale)
         else:
             outputs[name] = last_layers.plain(features(False).values, head, scale, head.positions)
     title = "_".join(dict.fromkeys(branch.name for branch in branches))
     model = models.Model(_plain(inputs), _plain(outputs), name=title)
-    return BuiltIn(model, padded, rules if outline.with_rules else {})
+    return BuiltIn(model, padded, baselines if outline.with_baselines else {})
 
 
 def _forecasts(
@@ -170,10 +148,10 @@ def _forecasts(
     return forecaster.forecasts(inputs, heads, context, branches[0].settings.dropout)
 
 
-def _rule_beside_a_forecast(features: Features, inputs: Mapping[str, Any]) -> RuleInputs | None:
-    """The forecast's own rule reads only each target's past. This one is for what the other channels add."""
-    rule = features.for_the_rule
-    return rule._replace(role="corrected") if rule and _channels(inputs) > 1 else None
+def _baseline_beside_a_forecast(features: Features, inputs: Mapping[str, Any]) -> BaselineInputs | None:
+    """The forecast's own baseline reads only each target's past. This one is for what the other channels add."""
+    baseline = features.baseline_inputs
+    return baseline._replace(role="corrected") if baseline and _channels(inputs) > 1 else None
 
 
 def _channels(inputs: Mapping[str, Any]) -> int:
@@ -212,7 +190,7 @@ def _joined(parts: list[Features]) -> Features:
     joined = parts[0]
     if len(parts) > 1:
         values = [ops.mean(part.values, axis=1) if part.has_members else part.values for part in parts]
-        joined = Features(layers.Concatenate()(values), joined.real_steps, for_the_rule=_rule_of_all(parts))
+        joined = Features(layers.Concatenate()(values), joined.real_steps, baseline_inputs=_baseline_of_all(parts))
     if (real := joined.real_steps) is None:
         return joined
     # A Keras mask keeps the padded steps out of every loss and metric.
@@ -220,13 +198,13 @@ def _joined(parts: list[Features]) -> Features:
     return Features(layers.Masking(PADDING, dtype="float32")(padded))
 
 
-def _rule_of_all(parts: list[Features]) -> RuleInputs | None:
-    if not (rules := [part.for_the_rule for part in parts if part.for_the_rule]):
+def _baseline_of_all(parts: list[Features]) -> BaselineInputs | None:
+    if not (baselines := [part.baseline_inputs for part in parts if part.baseline_inputs]):
         return None
-    roles = {rule.role for rule in rules}
-    emphasis = np.concatenate([np.resize(rule.emphasis, rule.values.shape[-1]) for rule in rules])
-    values = column_encoding.joined([rule.values for rule in rules])
-    return RuleInputs(values, roles.pop() if len(roles) == 1 else "replaced", emphasis)
+    roles = {baseline.role for baseline in baselines}
+    emphasis = np.concatenate([np.resize(baseline.emphasis, baseline.values.shape[-1]) for baseline in baselines])
+    values = column_encoding.joined([baseline.values for baseline in baselines])
+    return BaselineInputs(values, roles.pop() if len(roles) == 1 else "replaced", emphasis)
 
 
 def _plain(tensors: dict[str, Any]) -> Any:

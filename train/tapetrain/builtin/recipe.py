@@ -8,13 +8,12 @@ import numpy as np
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Shape
 from tapetrain.builtin import families, forecaster, input_kinds, lookahead, whole_labels
-from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.holding_out import AUTO_FRACTION
 from tapetrain.data.prepared import Data
+from tapetrain.data.sample import of_column
 from tapetrain.data.tasks import infer_heads
-from tapetrain.settings import MODEL_PREFIX, Settings
+from tapetrain.settings import MODEL_PREFIX, Choices, Settings
 
-Choices = dict[str, Any]  # Settings by name, model_* ones included.
 Samples = dict[str, list[np.ndarray]]
 
 
@@ -25,12 +24,6 @@ class Training(NamedTuple):
     learning_rate: float
     weight_decay: float
     dropout: float
-
-
-def read_off(train: Examples, settings: Settings) -> Choices:
-    """What horizon=auto came to, for any model."""
-    horizon = train.cut.span - train.cut.window if train.cut else 0
-    return {"horizon": horizon} if horizon and settings.horizon is None else {}
 
 
 def tasks(data: Data, settings: Settings) -> Choices:
@@ -48,7 +41,7 @@ def choose(data: Data, settings: Settings) -> Choices:
     if not families.reads_by_kind(settings.model):
         return _unset(choices, settings)
     heads = infer_heads(data.splits, data.statistics, settings.with_choices(choices))[0]
-    samples = {name: input_kinds.sample_of(train, column) for name, column in train.inputs.items()}
+    samples = {name: of_column(train, column) for name, column in train.inputs.items()}
     positions = set() if train.windowed else {head.positions for head in heads.values()} - {()}
     if revealed := [head for head in heads.values() if _is_revealed_by_later_steps(head, data, samples)]:
         choices["model_causal"] = True
@@ -91,34 +84,20 @@ def _kind(data: Data, name: str, sample: list[np.ndarray], positions: set[Shape]
     return "sequence" if is_of_counts else kind
 
 
-def kept(choices: Choices, settings: Settings) -> Choices:
-    """A checkpoint's choices that still hold."""
-    dropped = {"patience"} if "epochs" in settings.model_fields_set else set()  # Those epochs are meant to be trained.
-    if settings.resume == "continue" and _batch_of_parts(settings):  # The new batch size is given as micro-batches.
-        dropped.add("batch_size")
-    return {name: value for name, value in choices.items() if name not in dropped}
-
-
 def _is_revealed_by_later_steps(head: Head, data: Data, samples: Samples) -> bool:
     is_a_row = not head.positions and head.task == "regression" and head.units > 1
     if data.train.windowed or data.train.table or not (is_a_row or len(head.positions) == 1):
         return False
-    labels = input_kinds.sample_of(data.train, data.train.labels[head.name])
+    labels = of_column(data.train, data.train.labels[head.name])
     with_steps = [
         name for name, described in data.inputs.items() if described.shape and None not in described.shape[1:]
     ]
     return any(lookahead.is_revealed(samples[name], labels, head.ignored) for name in with_steps)
 
 
-def _batch_of_parts(settings: Settings) -> int | None:
-    """The batch on one device, if the user gave it as micro-batches."""
-    micro, steps = settings.micro_batch_size, settings.accumulation_steps
-    return micro * steps if isinstance(micro, int) and steps else None
-
-
 def _as_choices(training: Training, examples: int, validates: bool, settings: Settings) -> Choices:
     """The rate is constant, and the weights are averaged over the last steps. So a run can end, or go on, anywhere."""
-    given, of_parts = settings.model_fields_set, _batch_of_parts(settings)
+    given, of_parts = settings.model_fields_set, settings.batch_of_micro_batches
     choices: Choices = {"model_dropout": training.dropout, "epochs": training.epochs}
     if not of_parts:
         choices["batch_size"] = min(training.batch_size, examples)
@@ -147,7 +126,7 @@ def _for_tables(examples: int, validates: bool) -> Training:
 
 def _for_forecasts(examples: int, validates: bool) -> Training:
     batch_size = _between(2 ** round(math.log2(math.sqrt(examples))), 32, 256)
-    # With nothing to check the network on, a short series keeps close to the rule.
+    # With nothing to check the network on, a short series keeps close to the baseline.
     epochs = _between(1_000_000 // examples, 4, 100) if validates else _between(examples // 500, 1, 5)
     return Training(batch_size, epochs, _between(epochs // 8, 2, 10), 0.002, 0.05, 0.1)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tapetrain.builtin.convolutional import MOST_RULE_INPUTS, Convolutional
-from tapetrain.builtin.family import Features, Request, RuleInputs, layers
+from tapetrain.builtin.convolutional import MOST_BASELINE_INPUTS, Convolutional
+from tapetrain.builtin.family import BaselineInputs, Features, Request, layers
 from tapetrain.settings import Fraction
 
 
@@ -20,21 +20,22 @@ class Resnet(Convolutional):
         x, side, dropout = self.standardised_channels(self.channels_last(x)), self.size, self.settings.dropout
         if request.per_position:
             return Features(_u_net(x, side, dropout))
-        rule = _pixels(x)
+        baseline = _pixels(x)
         stride = 1 if side <= 16 else 2 if side <= 96 else 4  # Full resolution costs more, and is no more accurate.
         x = layers.Conv2D(32, 2 * stride + 1, strides=stride, padding="same", activation="relu")(x)
         for stage in range(min(max(math.ceil(math.log2(side / stride / 4)) + 1, 2), 5)):  # Down to about 4 a side.
             x = layers.MaxPooling2D(2, padding="same")(x) if stage else x
             x = _block(x, min(32 << stage, 128), dropout)
         return Features(
-            self.summary(layers.GlobalAveragePooling2D()(x), request.regression), for_the_rule=RuleInputs(rule)
+            self.summary(layers.GlobalAveragePooling2D()(x), request.regression),
+            baseline_inputs=BaselineInputs(baseline),
         )
 
 
 def _pixels(x: Any) -> Any:
     if None in x.shape[1:]:
         return layers.GlobalAveragePooling2D(dtype="float32")(x)
-    every = math.ceil(math.sqrt(math.prod(x.shape[1:]) / MOST_RULE_INPUTS))
+    every = math.ceil(math.sqrt(math.prod(x.shape[1:]) / MOST_BASELINE_INPUTS))
     pooled = layers.AveragePooling2D([min(every, size) for size in x.shape[1:3]], dtype="float32")(x)
     return layers.Flatten(dtype="float32")(pooled)
 

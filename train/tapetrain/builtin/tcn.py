@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from tapetrain.base.inputs import PADDING
 from tapetrain.builtin import random_kernels
 from tapetrain.builtin.column_encoding import MOST_FLAGS, joined, occurring
-from tapetrain.builtin.convolutional import MOST_RULE_INPUTS, Convolutional
-from tapetrain.builtin.family import Features, Flag, Request, RuleInputs, layers, ops
+from tapetrain.builtin.convolutional import MOST_BASELINE_INPUTS, Convolutional
+from tapetrain.builtin.family import BaselineInputs, Features, Flag, Request, layers, ops
 from tapetrain.settings import Fraction
 
 _WIDTH, _MOST_STEPS = 64, 128
@@ -40,29 +40,29 @@ class Tcn(Convolutional):
         if request.per_position:
             stages, _ = _stages(x, real, self.size, self.settings.dropout, stride=1, causal=self.settings.causal)
             return Features(stages[-1], real)
-        rule = self._bag_of_tokens(given) if tokens else self._rule_inputs(x, real, request.regression)
-        return Features(self._per_example(x, real, request.regression, tokens), for_the_rule=rule)
+        baseline = self._bag_of_tokens(given) if tokens else self._baseline_inputs(x, real, request.regression)
+        return Features(self._per_example(x, real, request.regression, tokens), baseline_inputs=baseline)
 
-    def _bag_of_tokens(self, ids: Any) -> RuleInputs | None:
+    def _bag_of_tokens(self, ids: Any) -> BaselineInputs | None:
         if not self.facts.sample:
             return None
         found, counts = np.unique(np.concatenate(self.facts.sample), return_counts=True)
-        return RuleInputs(occurring(ops.maximum(ids, -1.0), found[np.argsort(-counts, kind="stable")[:MOST_FLAGS]]))
+        return BaselineInputs(occurring(ops.maximum(ids, -1.0), found[np.argsort(-counts, kind="stable")[:MOST_FLAGS]]))
 
-    def _rule_inputs(self, x: Any, real: Any, regression: bool) -> RuleInputs:
+    def _baseline_inputs(self, x: Any, real: Any, regression: bool) -> BaselineInputs:
         if None in x.shape[1:]:
             plain = joined([_average(x, real), _average(ops.square(x), real), _last(x, real, 1)])
         else:
-            every = math.ceil(math.prod(x.shape[1:]) / MOST_RULE_INPUTS)
+            every = math.ceil(math.prod(x.shape[1:]) / MOST_BASELINE_INPUTS)
             pooled = layers.AveragePooling1D(min(every, x.shape[1]), dtype="float32")(x) if every > 1 else x
             plain = layers.Flatten(dtype="float32")(pooled)
         if regression or self.facts.examples > _MOST_FOR_RANDOM_KERNELS or not 9 <= self.size <= _LONGEST_FOR_THEM:
-            return RuleInputs(plain)
+            return BaselineInputs(plain)
         fired = random_kernels.fired(joined([x, _changes(x, real)]), self.size, self.facts.name)
         shares = joined([_average(_blanked(values, real), real) for values in fired])
         count, plain_count = shares.shape[-1], plain.shape[-1]
         emphasis = np.repeat([1, math.sqrt(0.1 * count / plain_count)], [count, plain_count])
-        return RuleInputs(joined([shares, plain]), "averaged", emphasis)
+        return BaselineInputs(joined([shares, plain]), "averaged", emphasis)
 
     def _embedded(self, ids: Any, padded: bool) -> tuple[Any, Any]:
         real = ops.expand_dims(ops.not_equal(ids, PADDING), -1) if padded else None

@@ -4,11 +4,13 @@ import re
 
 import numpy as np
 
+from tapetrain.baselines.following import find_followed
 from tapetrain.builtin import input_kinds
-from tapetrain.builtin.rules.following import find_followed
 from tapetrain.data.labels import FEW_VALUES
 from tapetrain.data.prepared import Data
+from tapetrain.data.sample import of_column
 from tapetrain.data.statistics import LabelStatistics
+from tapetrain.data.token_ids import are_tokens
 from tapetrain.settings import Settings
 
 # Parts of the names of Keras's and the job's own losses and metrics. A built-in model has no others.
@@ -39,7 +41,7 @@ def _continues_counts(name: str, data: Data) -> bool:
     train = data.train
     if not (train.windowed and (followed := find_followed(train, name, data.peers))):
         return False
-    windows = np.array(input_kinds.sample_of(train, train.inputs[followed.input], 1024))
+    windows = np.array(of_column(train, train.inputs[followed.input], 1024))
     windows = windows.reshape(*windows.shape[:2], -1)
     return any(input_kinds.are_counts(windows[..., channel]) for channel in followed.channels[:32])
 
@@ -52,8 +54,8 @@ def _are_ids_of_an_input(labels: LabelStatistics, data: Data) -> bool:
     for name, (_, greatest) in data.statistics["train"].ranges.items():
         if values[0] < 0 or not 0.7 * greatest <= values[-1] <= 1.1 * greatest + 4:
             continue
-        sample = input_kinds.sample_of(data.train, data.train.inputs[name])
-        if input_kinds.are_tokens(data.inputs[name], sample):
+        sample = of_column(data.train, data.train.inputs[name])
+        if are_tokens(data.inputs[name], sample):
             ids = np.concatenate(sample)
             below = counts[(values > 0) & (values <= np.median(ids[ids > 0]))].sum() / counts[values > 0].sum()
             if 0.3 < below < 0.7:

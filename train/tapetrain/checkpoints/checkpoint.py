@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from tapetrain.base.snapshot import Snapshot
 from tapetrain.base.variables import storable
-from tapetrain.builtin.model import Architecture
 from tapetrain.checkpoints.identity import DataIdentity, ModelIdentity, Stage
 from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.checksums import Checksums
@@ -17,6 +16,13 @@ from tapetrain.metrics.sums import MetricSums
 
 _SUMS = ("sums", "last_sums", "best_sums")
 _LISTS = ("best_weights", "callback_arrays")
+
+
+class Architecture(BaseModel):
+    """A built-in model as its Keras config."""
+
+    config: dict[str, Any]
+    padded: bool
 
 
 class RunDescription(BaseModel):
@@ -29,7 +35,7 @@ class RunDescription(BaseModel):
     epochs: int | None = None  # How many the job that saved it was to train.
     recipe: dict[str, Any] = {}  # The settings that the job filled in.
     stage: Stage = Stage()
-    architecture: Architecture | None = None  # Of a built-in model.
+    architecture: Architecture | None = None
 
 
 @dataclass(frozen=True)

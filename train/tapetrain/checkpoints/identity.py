@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,11 +14,12 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Label
 from tapetrain.base.names import SPLITS
 from tapetrain.base.user_code import UsersCode
-from tapetrain.data.examples import Examples
+from tapetrain.data.examples import Examples, Splits
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import AUTO_IS_UNSET, MODEL_PREFIX, TABLE, Settings
 
 Config = dict[str, Any]
+Identity = TypeVar("Identity", bound=BaseModel)
 Comparison = tuple[str, Any, Any]  # What is compared, in words, and its two values.
 # These may change on a resume, or are compared by what they lead to, such as the model's layers or the data's content.
 _NOT_COMPARED = {
@@ -56,24 +57,24 @@ class DataIdentity(BaseModel):
     validation: str | None
     augmented: bool = False
     shards: str | None = None  # Which host has which training files.
-    built_in: str | None  # The built-in model's name. Empty for a user's model, and None if it is not known.
+    built_in: str = ""  # The name of the model, unless it is a user's.
 
     @classmethod
-    def of(cls, settings: Settings, shuffle: str, splits: dict[str, Examples], code: UsersCode) -> "DataIdentity":
+    def of(cls, settings: Settings, splits: Splits, code: UsersCode, model: str) -> "DataIdentity":
         validation = splits.get("validation")
         return cls(
-            settings=_compared(settings, shuffle),
+            settings=_compared(settings),
             model_settings=_of_the_model(settings),
             train=splits["train"].fingerprint,
             validation=validation.fingerprint if validation and not validation.held_out else None,
             augmented=bool(code.augment or settings.augment),
-            built_in=code.built_in_model(settings.model),
+            built_in=model,
             shards=_layout(splits["train"]),
         )
 
-    def with_settings(self, settings: Settings, shuffle: str) -> "DataIdentity":
+    def with_settings(self, settings: Settings) -> "DataIdentity":
         """The identity of a run on the same data with these settings."""
-        changes = {"settings": _compared(settings, shuffle), "model_settings": _of_the_model(settings)}
+        changes = {"settings": _compared(settings), "model_settings": _of_the_model(settings)}
         return self.model_copy(update=changes | {"augmented": bool(settings.augment)})
 
     @property
@@ -81,10 +82,11 @@ class DataIdentity(BaseModel):
         return self.settings["shuffle"]
 
     def compared_with(self, other: "DataIdentity") -> Iterator[Comparison]:
+        was = _as_recorded(self, other)
         for name, value in other.settings.items():
-            yield name, self.settings.get(name, TABLE[name].default), value
-        if self.built_in is not None:
-            yield "model", self.built_in or "your own", other.built_in or "your own"
+            if (name, value) != ("allow_overlap", "true"):  # A run may come to allow it, but not take that back.
+                yield name, self.settings.get(name, TABLE[name].default), value
+        yield "model", was.built_in or "your own", other.built_in or "your own"
         yield "the model's settings", self.model_settings, other.model_settings
         yield "the train data", self.train, other.train
         yield "the validation data", self.validation, other.validation
@@ -92,8 +94,8 @@ class DataIdentity(BaseModel):
         yield _SHARDS, self.shards, other.shards
 
 
-def _compared(settings: Settings, shuffle: str) -> Config:
-    values = settings.model_dump(mode="json") | {"shuffle": shuffle}
+def _compared(settings: Settings) -> Config:
+    values = settings.model_dump(mode="json")
     values |= {name: values[name] or 0 for name in AUTO_IS_UNSET}  # Any other value that auto came to is a choice.
     if settings.precision == "auto":  # It builds the same model, whatever a GPU then trains it in.
         values["precision"] = "float32"
@@ -132,7 +134,7 @@ class ModelIdentity(BaseModel):
     monitor: str | None
     keep: str
     decay_steps: int
-    metrics: list[str] | None  # None if their names are not known.
+    metrics: list[str] = []
     layers: list[str]
     weights: list[list[int | bool]]  # Each one's shape, and whether it is trainable.
     file: str | None  # The checksum of the .keras file that the run started from.
@@ -147,8 +149,7 @@ class ModelIdentity(BaseModel):
     def compared_with(self, other: "ModelIdentity") -> Iterator[Comparison]:
         for name in ("batch_size", "monitor", "keep", "decay_steps"):
             yield name, getattr(self, name), getattr(other, name)
-        if self.metrics is not None:
-            yield "the metrics", self.metrics, other.metrics
+        yield "the metrics", _as_recorded(self, other).metrics, other.metrics
         yield "the model's layers", self.layers, other.layers
         yield "the model's weights", self.weights, other.weights
         if self.augment and other.augment:
@@ -163,6 +164,11 @@ class ModelIdentity(BaseModel):
             zip(other.layers, self.layer_configs, other.layer_configs, strict=False)
         ):
             yield from _configs(f"layer {index} ({kind})", *configs)
+
+
+def _as_recorded(saved: Identity, current: Identity) -> Identity:
+    """What a checkpoint does not record is taken to be unchanged."""
+    return current.model_copy(update={name: getattr(saved, name) for name in saved.model_fields_set})
 
 
 def _configs(owner: str, ours: Config, theirs: Config) -> Iterator[Comparison]:
@@ -196,14 +202,13 @@ def check_same_model(saved: ModelIdentity, current: ModelIdentity, folder: Path,
             raise _another_run(folder, f"with the same weights, {_CHANGES[name]}, so its code has changed")
 
 
-def check_same_settings(settings: Settings, shuffle: str, quick: bool, cluster: Cluster) -> None:
-    """Refuse hosts whose settings differ, before they read their data together."""
-    values = _compared(settings, shuffle) | {"the model's settings": _of_the_model(settings)}
-    values |= {"epochs": settings.epochs, "batch_size": settings.batch_size, "check": "quick" if quick else "full"}
+def check_same_settings(settings: Settings, cluster: Cluster) -> None:
+    values = _compared(settings) | {"the model's settings": _of_the_model(settings)}
+    values |= {"epochs": settings.epochs, "batch_size": settings.batch_size, "check": settings.check}
     _check_same_on_hosts(values, cluster, "Every host needs the same settings.")
 
 
-def check_same_data(splits: dict[str, Examples], cluster: Cluster) -> None:
+def check_same_data(splits: Splits, cluster: Cluster) -> None:
     values = {f"the {split} data": splits[split].fingerprint if split in splits else None for split in SPLITS}
     _check_same_on_hosts(values, cluster, "Every host needs all of the same data, or the setting sharded=true.")
 

@@ -3,28 +3,22 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tapetrain.base import console, earlier_runs, model_places
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Output
-from tapetrain.base.heads import Head
-from tapetrain.base.inputs import Input
 from tapetrain.base.job_files import CLASS_FILES, KERAS_FILE, MODEL_VERSION, checksum
 from tapetrain.base.user_code import UsersCode
-from tapetrain.builtin import model as builtin
-from tapetrain.builtin import recipe
 from tapetrain.checkpoints import identity, migrations
 from tapetrain.checkpoints.checkpoint import Checkpoint
 from tapetrain.checkpoints.checkpoint_files import CheckpointFolder
-from tapetrain.data.checksums import Checksums
-from tapetrain.data.examples import Examples
+from tapetrain.data.checksums import checksums_of
 from tapetrain.data.holdout import trained
-from tapetrain.data.holdout.holding_out import Findings
-from tapetrain.data.prepared import Data
+from tapetrain.data.prepared import Data, OpenedData
 from tapetrain.hosts.cluster import Cluster
-from tapetrain.settings import Settings
+from tapetrain.settings import Choices, Settings
 from tapetrain.storage import tar
 
 Fetch = Callable[[str, Path], Path]  # Copies a model from S3 into a folder.
@@ -39,24 +33,41 @@ class StartingPoint:
     keras_file: Path | None
 
     @property
-    def is_fresh(self) -> bool:
-        return self.checkpoint is None
-
-    @property
     def shuffle(self) -> str | None:
         return self.checkpoint.run.data.shuffle if self.checkpoint else None
 
-    def findings(self, train: Examples, settings: Settings) -> Findings | None:
-        """What the run found in its data when it began."""
-        findings = self.checkpoint.run.findings if self.checkpoint else None
-        if findings and settings.validation_split and not findings.holdout:
-            holdout = migrations.holdout(train, settings.validation_split, settings.seed)
-            return findings.model_copy(update={"holdout": holdout})
-        return findings
+    @property
+    def micro_batch_limit(self) -> int | None:
+        return self.checkpoint.state.micro_batch_limit if self.checkpoint else None
 
-    def trained_before(self, settings: Settings) -> str | None:
+    def choices(self, settings: Settings) -> Choices:
+        """The settings that the job filled in when the run began, as far as they still hold."""
+        choices = dict(self.checkpoint.run.recipe) if self.checkpoint else {}
+        if "epochs" in settings.model_fields_set:  # Those epochs are meant to be trained.
+            choices.pop("patience", None)
+        if settings.resume == "continue" and settings.batch_of_micro_batches:
+            choices.pop("batch_size", None)
+        return choices
+
+    def load(self, opened: OpenedData, current: identity.DataIdentity) -> Data:
+        """Load the data. A checkpoint of other data or settings is refused first, since loading may take long."""
+        run, settings, folder = self.checkpoint and self.checkpoint.run, opened.settings, self.folder.path
+        if run:
+            identity.check_same_run(run.data.compared_with(current), folder, continuing=settings.resume == "continue")
+        checksums = checksums_of(opened.splits, settings.check == "quick", opened.peers, run.checksums if run else {})
+        if not run:
+            return replace(opened.load(trained=self._trained_before(settings)), checksums=checksums)
+        comparisons = [
+            (f"the checksum of {column}", saved.content, checksums[column].content)
+            for column, saved in run.checksums.items()
+            if column in checksums
+        ]
+        identity.check_same_run(comparisons, folder, continuing=False)
+        return replace(opened.load(migrations.findings_of(run, opened.splits["train"], settings)), checksums=checksums)
+
+    def _trained_before(self, settings: Settings) -> str | None:
         """The record of what a model that is fine-tuned has been trained on."""
-        if not (self.keras_file and self.is_fresh):
+        if not self.keras_file:
             return None
         record = trained.read_from(self.keras_file)
         if record is None and settings.validation_split:
@@ -65,48 +76,6 @@ class StartingPoint:
                 "the held-out examples are not new to it. Give new examples as validation data."
             )
         return record
-
-    @property
-    def checksums(self) -> Checksums:
-        return self.checkpoint.run.checksums if self.checkpoint else {}
-
-    @property
-    def inputs(self) -> dict[str, Input]:
-        """The inputs of the model to fine-tune, if they come from a table or may have missing values."""
-        if self.keras_file is None:
-            return {}
-        from tapetrain.program.model_card import ModelCard  # Late, since it imports TensorFlow.
-
-        return (ModelCard.inside(self.keras_file) or ModelCard()).inputs
-
-    @property
-    def micro_batch_limit(self) -> int | None:
-        return self.checkpoint.state.micro_batch_limit if self.checkpoint else None
-
-    def choices(self, settings: Settings) -> recipe.Choices:
-        """The settings that the job filled in when the run began."""
-        return recipe.kept(self.checkpoint.run.recipe, settings) if self.checkpoint else {}
-
-    def check_same_data(self, current: identity.DataIdentity, resume: str) -> None:
-        if self.checkpoint:
-            comparisons = self.checkpoint.run.data.compared_with(current)
-            identity.check_same_run(comparisons, self.folder.path, continuing=resume == "continue")
-
-    def check_same_content(self, current: Checksums) -> None:
-        comparisons = [
-            (f"the checksum of {column}", saved.content, current[column].content)
-            for column, saved in self.checksums.items()
-            if column in current
-        ]
-        identity.check_same_run(comparisons, self.folder.path, continuing=False)
-
-    def built_in_model(self, data: Data, heads: dict[str, Head], settings: Settings) -> builtin.BuiltIn:
-        if not self.checkpoint:
-            return builtin.build(data, heads, settings)
-        run = self.checkpoint.run
-        if run.architecture:
-            return run.architecture.build()
-        return migrations.built_in_model(run.model.layers, data, heads, settings)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ class TrainState(BaseModel):
     skipped: int = 0
     skipped_in_epoch: int = 0
     skipped_in_a_row: int = 0
-    start: dict[str, Any] = {}  # As a record of epoch 0: the validation of the simple rule, if it competes.
+    start: dict[str, Any] = {}  # As a record of epoch 0: the validation of the baseline, if it competes.
     best_epoch: int = 0  # 0 until an epoch is best.
     micro_batch_limit: int | None = None  # What running out of memory has shown to fit.
     stop_training: bool = False  # As a callback left it.

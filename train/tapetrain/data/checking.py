@@ -10,9 +10,10 @@ import numpy as np
 from tapetrain.base import console, spelling
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import as_label
-from tapetrain.base.peers import ALONE, Peers
+from tapetrain.base.peers import Peers
 from tapetrain.data.examples import Examples
 from tapetrain.data.moments import Moments
+from tapetrain.data.needs import DataNeeds
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.statistics import MAX_CLASSES, LabelStatistics, Statistics, merged
@@ -30,10 +31,10 @@ Chunks = Iterator[tuple[int, np.ndarray]]  # Each with its first row.
 @dataclass(frozen=True)
 class Check:
     settings: Settings
-    quick: bool = False
-    measure_inputs: bool = False  # Only a built-in model uses their mean and variance.
-    peers: Peers = ALONE
-    built_in: bool = False  # If so, examples with the weight 0 count in no statistics, and tokens are all read.
+    needs: DataNeeds
+    peers: Peers
+    quick: bool
+    measure_inputs: bool
 
     def run(
         self, splits: dict[str, Examples], known: dict[str, Statistics], listen: Listener | None = None
@@ -51,18 +52,18 @@ class Check:
                 statistics[split] = _Pass(self, examples, progress, listen).run(measure)
         return {split: statistics[split] for split in splits}
 
-    def of_checked(self, sides: dict[str, Examples], whole: Statistics) -> dict[str, Statistics]:
-        """Measure each side of a holdout, once the `whole` data has been checked. Of large inputs, a sample will do."""
-        train, found = sides["train"], {}
+    def of_checked(self, splits: dict[str, Examples], whole: Statistics) -> dict[str, Statistics]:
+        """Measure a holdout's splits, once the `whole` data has been checked. Of large inputs, a sample will do."""
+        train, found = splits["train"], {}
         sampled = len(train.columns[0]) * train.example_bytes > _MOST_MEASURED_BYTES
         places = (
             _SAMPLE_PLACES if train.slow else min(_MOST_MEASURED_BYTES // (_SAMPLE_ROWS * train.example_bytes), 4096)
         )
         with console.progress("Measuring") as progress:
-            for split, examples in sides.items():
+            for split, examples in splits.items():
                 measure = self.measure_inputs and split == "train"
-                side = replace(examples, inputs={}) if examples.labels and not measure else examples
-                look = _Pass(replace(self, quick=sampled), side, progress, places=max(places, _SAMPLE_PLACES))
+                part = replace(examples, inputs={}) if examples.labels and not measure else examples
+                look = _Pass(replace(self, quick=sampled), part, progress, places=max(places, _SAMPLE_PLACES))
                 found[split] = look.run(measure).model_copy(update={"ranges": whole.ranges, "with_nan": whole.with_nan})
         return found
 
@@ -80,8 +81,8 @@ class _Pass:
         places: int = _SAMPLE_PLACES,
     ) -> None:
         self.examples, self.progress, self.listen, self.places = examples, progress, listen, places
-        self.quick, self.peers, self.scratch_dir = check.quick, check.peers, check.settings.scratch_dir
-        self.built_in = check.built_in
+        self.quick, self.peers = check.quick, check.peers
+        self.builds_a_model = check.needs.is_built_from_statistics
         self.weightless: RowSet | None = None
         self.ignored = check.settings.per_head("ignore_label", examples.labels)
         # A host with its own files checks all of them.
@@ -108,10 +109,8 @@ class _Pass:
         moments = Moments(features if features <= _MOST_FEATURES else 1) if measure and is_numbers else None
         takes_nan = self.examples.takes_nan
         # An Embedding needs a row for the greatest id, which a sample may miss.
-        may_be_tokens = (
-            self.built_in and column.dtype.kind in "iu" and column.dtype.itemsize > 1 and len(column.shape) == 1
-        )
-        is_sampled = self.quick and not (may_be_tokens and self.examples.side is None)
+        may_be_tokens = column.dtype.kind in "iu" and column.dtype.itemsize > 1 and len(column.shape) == 1
+        is_sampled = self.quick and not (self.builds_a_model and may_be_tokens and self.examples.subset is None)
         for start, chunk in self._sample(column, takes_nan) if is_sampled else self._read(column, takes_nan):
             if self.listen:
                 self.listen(name, start, chunk)
@@ -131,7 +130,7 @@ class _Pass:
 
     def _read(self, column: Column, takes_nan: bool = False) -> Chunks:
         share = Share(self.index, self.count)
-        for start, chunk in column.scan_share(self.scratch_dir, share):
+        for start, chunk in column.scan_share(share):
             check_finite(column, start, chunk, takes_nan)
             yield start, chunk
             self.progress.advance(chunk.nbytes)
@@ -148,14 +147,14 @@ class _Pass:
                 yield int(run[0]), chunk
 
     def _ours(self, start: int, chunk: np.ndarray) -> np.ndarray:
-        if (side := self.examples.side) is None and self.weightless is None:
+        if (subset := self.examples.subset) is None and self.weightless is None:
             return chunk
         rows = np.arange(start, start + len(chunk))
-        counts = np.ones(len(rows), bool) if side is None else side.has(rows)
+        counts = np.ones(len(rows), bool) if subset is None else subset.has(rows)
         return chunk[counts if self.weightless is None else counts & ~self.weightless.has(rows)]
 
     def _check_weights(self, column: Column) -> None:
-        any_above_zero, per_row = False, PerRow(len(column), self.scratch_dir, self.peers)
+        any_above_zero, per_row = False, PerRow(len(column), self.peers)
         is_zero = per_row.zeros(np.uint8)
         for start, chunk in self._read(column):
             if chunk.min() < 0:
@@ -163,15 +162,15 @@ class _Pass:
                 raise InputError(f"{column.locate(row)} is a negative weight. Weights must be 0 or more.")
             any_above_zero |= bool(chunk.any())
             is_zero[start : start + len(chunk)] = ~chunk.reshape(len(chunk), -1).any(axis=1)
-        if self.built_in:
+        if self.builds_a_model:
             per_row.added_up(is_zero)
             self.weightless = RowSet(np.packbits(is_zero, bitorder="little")) if is_zero.any() else None
         if not any(self.peers.gather(any_above_zero)):
             raise InputError(f"Every weight of {column.origin} is 0. Set weight_key=[] for no weights.")
 
 
-def checked_scan(column: Column, scratch_dir: str | None, takes_nan: bool = False) -> Iterator[np.ndarray]:
-    for start, chunk in column.scan_share(scratch_dir, Share()):
+def checked_scan(column: Column, takes_nan: bool = False) -> Iterator[np.ndarray]:
+    for start, chunk in column.scan_share(Share()):
         check_finite(column, start, chunk, takes_nan)
         yield chunk
 
@@ -188,8 +187,10 @@ def check_finite(column: Column, start: int, chunk: np.ndarray, takes_nan: bool 
     value = chunk[place]
     found = "NaN" if np.isnan(value) else "an infinite value" if np.isinf(value) else f"{value}, too large for float32"
     where = column.locate(start + int(place[0]), *map(int, place[1:2]))
-    cure = " Only inputs may have missing values, and for your own model only with allow_nan=true."
-    raise InputError(f"{where} holds {found}. Replace such values, or drop their rows.{cure * (found == 'NaN')}")
+    message = f"{where} holds {found}. Replace such values, or drop their rows."
+    if np.isnan(value):
+        message += " Only inputs may have missing values, and for your own model only with allow_nan=true."
+    raise InputError(message)
 
 
 def _label_statistics(column: Column, chunks: Iterator[np.ndarray], ignored: Any) -> LabelStatistics:

@@ -10,8 +10,7 @@ from pydantic import BaseModel
 
 from tapetrain.base import console
 from tapetrain.base.peers import Peers
-from tapetrain.data.checking import Check
-from tapetrain.data.examples import Examples
+from tapetrain.data.examples import Splits
 from tapetrain.formats import npy
 from tapetrain.formats.columns import Column
 from tapetrain.formats.members import Member
@@ -25,19 +24,19 @@ class Checksum(BaseModel):
 Checksums = dict[str, Checksum]  # By a column's description, such as "'y' in the train data".
 
 
-def checksums_of(splits: dict[str, Examples], check: Check, earlier: Checksums) -> Checksums:
+def checksums_of(splits: Splits, quick: bool, peers: Peers, earlier: Checksums) -> Checksums:
     """Cover the columns that the checking pass reads whole, of the splits that a resume must not change."""
     found, crc = {}, cache(_crc)
     with console.progress("Reading the checksums"):
         for split, examples in splits.items():
-            columns = ({} if check.quick else examples.inputs) | examples.labels
+            columns = ({} if quick else examples.inputs) | examples.labels
             columns |= {examples.weights.key: examples.weights} if examples.weights else {}
             for name, column in columns.items() if split != "test" else ():
                 key = f"{name!r} in the {split} data"
-                if not (versions := _digest(column, lambda member: member.file.version, check.peers)):
+                if not (versions := _digest(column, lambda member: member.file.version, peers)):
                     continue
                 unchanged = key in earlier and earlier[key].versions == versions
-                content = earlier[key].content if unchanged else _digest(column, crc, check.peers)
+                content = earlier[key].content if unchanged else _digest(column, crc, peers)
                 found[key] = Checksum(content=content, versions=versions)
     return found
 

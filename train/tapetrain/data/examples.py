@@ -1,9 +1,9 @@
 """A split's examples: its columns side by side, with the same number of rows in each."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from tapetrain.base.inputs import ColumnFacts, Input
 from tapetrain.data.order import Order
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.series import Series
-from tapetrain.formats.columns import Column, StoredColumn, put
+from tapetrain.formats.columns import Column, Staged, StoredColumn, put
 from tapetrain.formats.held import Held
 from tapetrain.formats.windows import Runs, WindowedColumn
 from tapetrain.storage.file import Place
@@ -48,14 +48,6 @@ class Shards:
         return self.own_firsts[files] + own_indices - self.own_starts[files]
 
 
-class ModelTraits(NamedTuple):
-    """What the data must know of the model that will read it."""
-
-    built_in: bool = False
-    takes_nan: bool = False
-    inputs: Mapping[str, Input] = {}  # Of a model that an earlier job trained.
-
-
 class Cut(NamedTuple):
     """How examples were cut from series."""
 
@@ -79,7 +71,7 @@ class Examples:
     groups: Column | None = None  # One value per example, as are the times.
     times: Column | None = None
     cut: Cut | None = None
-    side: RowSet | None = None  # With a holdout: which rows of the columns are these examples.
+    subset: RowSet | None = None  # With a holdout: which rows of the columns are these examples.
     held_out: bool = False  # Whether validation_split took these from the training data.
     missing_labels: str | None = None  # Why no labels were found, in case the model turns out to need some.
     takes_nan: bool = False  # Whether NaN in an input is a missing value, and no fault.
@@ -93,7 +85,7 @@ class Examples:
     def __len__(self) -> int:
         if self.shards and self.own_only:
             return self.shards.counts[self.shards.host]
-        return len(self.columns[0]) if self.side is None else len(self.side)
+        return len(self.columns[0]) if self.subset is None else len(self.subset)
 
     @property
     def windowed(self) -> bool:
@@ -140,6 +132,20 @@ class Examples:
             math.prod(column.largest) * (8 + column.dtype.itemsize if column in text else 4) for column in self.columns
         )
 
+    def with_columns(self, change: Callable[[Column], Column]) -> "Examples":
+        change = cache(change)  # A column that has two roles stays one column.
+        return replace(
+            self,
+            inputs={name: change(column) for name, column in self.inputs.items()},
+            labels={name: change(column) for name, column in self.labels.items()},
+            weights=self.weights and change(self.weights),
+            groups=self.groups and change(self.groups),
+            times=self.times and change(self.times),
+        )
+
+    def staged(self, staged: Staged) -> "Examples":
+        return self.with_columns(lambda column: column.staged(staged))
+
     def on_this_host(self) -> "Examples":
         return replace(self, own_only=True, held={})
 
@@ -147,7 +153,7 @@ class Examples:
         """The rows of the columns that hold these examples."""
         if self.shards and self.own_only:
             indices = self.shards.among_all(indices)
-        return indices if self.side is None else self.side.rows(indices)
+        return indices if self.subset is None else self.subset.rows(indices)
 
     def first_rows(self, count: int = MOST_FIRST_ROWS) -> np.ndarray:
         """The rows of the first few examples. Sharded hosts exchange only these and `random_rows`, for the set-up."""
@@ -161,7 +167,7 @@ class Examples:
 
     def count_before(self, rows: np.ndarray) -> np.ndarray:
         """How many examples lie before each of these rows."""
-        return rows if self.side is None else self.side.count_before(rows)
+        return rows if self.subset is None else self.subset.count_before(rows)
 
     def take(
         self,
@@ -184,7 +190,10 @@ class Examples:
         return out
 
 
-def describe_saved_labels(splits: dict[str, Examples], names: list[str]) -> dict[str, Input]:
+Splits = dict[str, Examples]  # By the names train, validation and test.
+
+
+def describe_saved_labels(splits: Splits, names: list[str]) -> dict[str, Input]:
     """Describe these labels as `fit` would pass them, with text as class indices."""
     described = {}
     for name in names:

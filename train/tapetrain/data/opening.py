@@ -1,51 +1,103 @@
-"""Open each split's examples from the chosen sources, and refuse whatever the headers show to be wrong."""
+"""Find each split's files and open its examples, and refuse whatever the headers show to be wrong."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tapetrain.base.channels import Channel, Channels
 from tapetrain.base.console import some, warn
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input
 from tapetrain.base.names import serving_name
 from tapetrain.base.peers import ALONE, Peers
-from tapetrain.data.examples import Examples, FileRows, ModelTraits
+from tapetrain.data import sharding
+from tapetrain.data.examples import Examples, FileRows, Splits
 from tapetrain.data.holdout import leaks
+from tapetrain.data.keys import NoLabels
 from tapetrain.data.named_columns import Names, array_with, names_of
-from tapetrain.data.splits import SplitFiles
+from tapetrain.data.needs import DataNeeds
+from tapetrain.data.splits import SplitFiles, choose_splits, choose_tables
 from tapetrain.data.windows import Windows
 from tapetrain.formats.columns import Column, check_widths, open_columns
+from tapetrain.formats.finding import find_sources
+from tapetrain.formats.sources import Source
 from tapetrain.settings import Settings
+from tapetrain.storage import scratch
 
 MAX_EXAMPLES = 2**31 - 1
+Listing = dict[Channel, list[Source]]
 
 
-def open_splits(
-    found: dict[str, SplitFiles], settings: Settings, model: ModelTraits, warnings: list[str], peers: Peers = ALONE
-) -> dict[str, Examples]:
-    """Give the examples of every split that has files, under the training data's names. Nothing is staged yet."""
+def find_splits(
+    channels: Channels, settings: Settings, needs: DataNeeds, peers: Peers = ALONE, listing: Listing | None = None
+) -> Splits:
+    """Read the headers, which are enough to identify the data. Tables have none, so they are converted."""
+    sharded = settings.sharded == "true" and peers.count > 1
+    peers, warnings = peers if sharded else ALONE, list[str]()
+    listing = listing or {
+        channel: sharding.sources_of_all(channel, peers) if sharded else find_sources(channel)
+        for channel in dict.fromkeys(channels.given().values())
+    }
+    needs = needs._replace(takes_nan=needs.takes_nan or settings.allow_nan == "true")
+    with scratch.located_in(settings.scratch_dir):
+        try:
+            found = _files_by_split(listing, channels, settings, needs, warnings, peers)
+        except NoLabels as error:
+            if needs.needs_labels:
+                raise
+            # A model with its own train_step or compute_loss may need none.
+            splits = find_splits(channels, settings.model_copy(update={"label_keys": ()}), needs, peers, listing)
+            return splits | {"train": replace(splits["train"], missing_labels=str(error))}
+        if settings.validation_split and "validation" in found:
+            path = found["validation"].sources[0].path
+            raise InputError(f"validation_split is set, but {path} already holds validation data. Leave one out.")
+        splits = _open_splits(found, settings, needs, warnings, peers)
+    for warning in warnings:
+        warn(warning)
+    describe_inputs(splits)  # Refuses splits whose shapes disagree.
+    return {split: sharding.with_shards(examples, peers) for split, examples in splits.items()}
+
+
+def _files_by_split(
+    listing: Listing, channels: Channels, settings: Settings, needs: DataNeeds, warnings: list[str], peers: Peers
+) -> dict[str, SplitFiles]:
+    if not listing[channels.given()["train"]][0].is_table:
+        if any(described.columns for described in needs.inputs.values()):
+            raise InputError(f"The model was trained on a table, but {channels.train} holds arrays. Give a table.")
+        return choose_splits(channels, listing, settings, warnings)
+    from tapetrain.data.tables import convert_splits  # Late, since it imports pyarrow.
+
+    sources = choose_tables(channels, listing, settings, warnings)
+    return convert_splits(sources, sources.keys() - channels.given(), settings, needs, warnings, peers)
+
+
+def _open_splits(
+    found: dict[str, SplitFiles], settings: Settings, needs: DataNeeds, warnings: list[str], peers: Peers
+) -> Splits:
+    """Give the examples of every split that has files, under the training data's names."""
     first = found["train"]
     own = [names_of(first.sources[0], key) for key in (*first.keys.inputs, *first.keys.labels)]
     names = max(peers.gather(own), key=any)  # Those of the host that has the first file.
     splits = {
-        split: replace(open_examples(part, peers, names), takes_nan=model.takes_nan) for split, part in found.items()
+        split: replace(open_examples(part, peers, names), takes_nan=needs.takes_nan) for split, part in found.items()
     }
-    for column in splits["train"].inputs.values() if model.built_in else ():
-        if column.dtype.kind in "SU" and not column.table_columns:
+    train = splits["train"]
+    for column in train.inputs.values():
+        if column.dtype.kind in "SU" and not (column.table_columns or needs.takes_arrays_of_text):
             raise InputError(
-                f"{column.origin} holds text, which a built-in model reads only in a table. "
+                f"{column.origin} holds text, which this model reads only in a table. "
                 "Save the data as CSV or Parquet, or pass a DataFrame."
             )
-    train = splits["train"]
-    windows = _windows(train, settings, model, peers)
+    windows = _windows(train, settings, needs, peers)
     if not (windows and windows.horizon):
         leaks.refuse_labels_named_in_inputs(train, bool(windows))
     warnings.extend(windows.doubts_about(train) if windows else ())
     for split, examples in splits.items():
-        leaks.refuse_the_training_files(train, split, examples, settings.scratch_dir)
+        if split != "train" and settings.allow_overlap == "false":
+            leaks.refuse_the_training_files(train, split, examples)
         named = _named_like(train, examples) if split != "train" else train
-        splits[split] = windows.cut(named, settings.scratch_dir, peers) if windows else named
+        splits[split] = windows.cut(named, peers) if windows else named
         if windows and (cut := splits["train"].cut):  # The other splits follow the training data's calendar.
             windows = replace(windows, calendar=cut.series.calendar)
     if (most := max(len(examples.columns[0]) for examples in splits.values())) > MAX_EXAMPLES:
@@ -53,12 +105,13 @@ def open_splits(
     return splits
 
 
-def _windows(rows: Examples, settings: Settings, model: ModelTraits, peers: Peers) -> Windows | None:
+def _windows(rows: Examples, settings: Settings, needs: DataNeeds, peers: Peers) -> Windows | None:
     if not settings.window:
         return None
     if (horizon := settings.horizon) is None:
-        horizon = int(any(peers.gather(leaks.labels_are_among_inputs(rows, settings.scratch_dir))))
-    return Windows(settings.window, settings.stride, horizon, most_repeated=settings.window // 4 * model.built_in)
+        horizon = int(any(peers.gather(leaks.labels_are_among_inputs(rows))))
+    most_repeated = settings.window // 4 if needs.fills_short_gaps else 0
+    return Windows(settings.window, settings.stride, horizon, most_repeated=most_repeated)
 
 
 def open_examples(part: SplitFiles, peers: Peers = ALONE, names: Sequence[Names | None] = ()) -> Examples:
@@ -97,9 +150,9 @@ def _checked(examples: Examples) -> Examples:
                 f"Labels differ in shape, though inputs do not: {first}, and {other}. "
                 "For several labels an example, save rows of zeros and ones."
             )
-    for setting, tie in {"group_key": examples.groups, "time_key": examples.times}.items():
-        if tie and tie.shape not in ((), (1,)):
-            raise InputError(f"{tie.origin} has rows of {tie.shape}, but {setting} needs one value per example.")
+    for setting, key in {"group_key": examples.groups, "time_key": examples.times}.items():
+        if key and key.shape not in ((), (1,)):
+            raise InputError(f"{key.origin} has rows of {key.shape}, but {setting} needs one value per example.")
     weights = examples.weights
     if weights and (weights.dtype.kind in "SU" or not _has_a_weight_per_label(weights, examples)):
         raise InputError(

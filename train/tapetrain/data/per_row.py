@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tapetrain.base.peers import ALONE, Peers
-from tapetrain.formats import staging
+from tapetrain.storage import scratch
 
 CHUNK_ROWS = 2**18
 _MOST_BYTES_IN_MEMORY = 2**27
@@ -22,14 +22,13 @@ class PerRow:
     """Makes such arrays. Large ones lie in scratch space, so the system can drop them from memory."""
 
     rows: int
-    scratch_dir: str | None = None
     peers: Peers = ALONE
 
     def zeros(self, dtype: DTypeLike) -> np.ndarray:
         size = self.rows * np.dtype(dtype).itemsize
-        if size <= _MOST_BYTES_IN_MEMORY or staging.free_bytes(self.scratch_dir) < size:
+        if size <= _MOST_BYTES_IN_MEMORY or scratch.free_bytes() < size:
             return np.zeros(self.rows, dtype)
-        with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
+        with tempfile.TemporaryFile(dir=scratch.folder()) as file:
             return np.asarray(np.memmap(file, dtype, "w+", shape=self.rows))
 
     def collected(self, parts: Iterable[tuple[int, np.ndarray]], dtype: DTypeLike) -> np.ndarray:

@@ -31,11 +31,10 @@ class Series:
         file_rows: list[int],
         groups: Column | None,
         times: Column | None,
-        scratch_dir: str | None = None,
         peers: Peers = ALONE,
     ) -> "Series":
         """A group's series may go on from file to file, unless the hosts have different files."""
-        borders, per_row = np.cumsum([0, *file_rows]), PerRow(sum(file_rows), scratch_dir, peers)
+        borders, per_row = np.cumsum([0, *file_rows]), PerRow(sum(file_rows), peers)
         if not (groups or times):
             return cls(borders)
         when = read_times(times, per_row) if times else None
@@ -97,7 +96,7 @@ def _refuse_repeats(column: Column, times: np.ndarray, changes: np.ndarray, has_
 
 def read_groups(column: Column, per_row: PerRow) -> np.ndarray:
     """A hash of each row's group."""
-    chunks = column.scan_share(per_row.scratch_dir, Share())
+    chunks = column.scan_share(Share())
     return per_row.collected(((start, hashes_of_ids(chunk.reshape(-1))) for start, chunk in chunks), np.uint64)
 
 
@@ -109,7 +108,7 @@ def read_missing(columns: list[Column], per_row: PerRow) -> np.ndarray | None:
     """Whether each row has NaN in one of these columns. None if no row has. Slow storage is not searched."""
     missing = None
     for column in (column for column in columns if column.dtype.kind == "f" and not column.slow):
-        chunks = column.scan_share(per_row.scratch_dir, Share())
+        chunks = column.scan_share(Share())
         flags = ((start, np.isnan(chunk).reshape(len(chunk), -1).any(axis=1)) for start, chunk in chunks)
         if (found := per_row.collected(flags, np.uint8)).any():
             missing = found > 0 if missing is None else missing | (found > 0)
@@ -118,7 +117,7 @@ def read_missing(columns: list[Column], per_row: PerRow) -> np.ndarray | None:
 
 def read_times(column: Column, per_row: PerRow) -> np.ndarray:
     """Each row's time: a number as it is, and a date in seconds since 1970."""
-    chunks = column.scan_share(per_row.scratch_dir, Share())
+    chunks = column.scan_share(Share())
     return per_row.collected(((start, _times(column, start, chunk.reshape(-1))) for start, chunk in chunks), np.float64)
 
 

@@ -11,8 +11,8 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import ColumnFacts, TableColumn, bundle_name
 from tapetrain.base.names import LABEL_NAMES, WEIGHT_NAMES, natural_order, serving_name
 from tapetrain.base.peers import Peers
-from tapetrain.data.examples import ModelTraits
 from tapetrain.data.keys import Keys, MissingKey, NoLabels
+from tapetrain.data.needs import DataNeeds
 from tapetrain.data.splits import SplitFiles
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables.column_types import Typed, find_types
@@ -40,18 +40,18 @@ def convert_splits(
     sources: dict[str, list[Source]],
     optional: Collection[str],
     settings: Settings,
-    model: ModelTraits,
+    needs: DataNeeds,
     warnings: list[str],
     peers: Peers,
 ) -> dict[str, SplitFiles]:
     """An `optional` split is passed over if it lacks columns."""
     train, first = sources["train"], sources["train"][0]
-    known = [column for described in model.inputs.values() for column in described.columns]
+    known = [column for described in needs.inputs.values() for column in described.columns]
     roles = _roles(first, settings, known)
     types = _types(train, roles, settings, peers)
     roles = replace(roles, time=roles.time or _time_by_type(first, roles, types, settings))
-    inputs = known or _inputs(roles, types, settings, model.built_in)
-    bundles = [*input_bundles(inputs, types, model.takes_nan), *_role_bundles(roles, types, settings)]
+    inputs = known or _inputs(roles, types, settings, needs.sorts_columns)
+    bundles = [*input_bundles(inputs, types, needs.takes_nan), *_role_bundles(roles, types, settings)]
     conversion = _converted(train, bundles, settings, warnings, peers)
     constant = _constant(conversion, bundles) - set(roles.labels) if roles.inputs is None else set()
     facts = _facts(first, roles, types, bundles, conversion, constant)
@@ -102,7 +102,7 @@ def _other_split(
 def _converted(
     files: list[Source], bundles: list[Bundle], settings: Settings, warnings: list[str], peers: Peers
 ) -> Conversion:
-    conversion = Conversion(files, bundles, settings.scratch_dir, peers)
+    conversion = Conversion(files, bundles, peers)
     if conversion.left_out:
         warnings.append(unlabelled(conversion, files, [bundle.key for bundle in bundles if bundle.needed]))
     return conversion
@@ -181,7 +181,7 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, peers: Peers)
     if not names:
         raise InputError(f"ignore_keys names every column of {first.path}. Leave some for the inputs.")
     given = {spelling: by_name[name] for name, spelling in match_names(by_name, first.arrays).items()}
-    own = find_types(train, names, given, settings.scratch_dir) if first.table else {}
+    own = find_types(train, names, given) if first.table else {}
     told = next(filter(None, peers.gather({name: typed.model_dump() for name, typed in own.items()})))
     return {name: Typed(**told[name]) for name in names}
 
@@ -195,7 +195,7 @@ def _time_by_type(source: Source, roles: _Roles, types: dict[str, Typed], settin
     return found[0] if found else None
 
 
-def _inputs(roles: _Roles, types: dict[str, Typed], settings: Settings, built_in: bool) -> list[TableColumn]:
+def _inputs(roles: _Roles, types: dict[str, Typed], settings: Settings, is_sorted: bool) -> list[TableColumn]:
     names = roles.inputs
     if names is None:
         # A forecast reads its label's past. Labels of classes are seldom known when a window is to be classified.
@@ -206,7 +206,7 @@ def _inputs(roles: _Roles, types: dict[str, Typed], settings: Settings, built_in
         ]
         taken = {*roles.labels, roles.weights, roles.group, roles.time, *roles.ignored}
         names = [name for name, typed in types.items() if name in forecast or not (name in taken or typed.useless)]
-        if built_in:  # Then the order of the file's columns changes nothing.
+        if is_sorted:
             names.sort(key=lambda name: natural_order(name.casefold()))
     elif (
         not settings.window

@@ -38,35 +38,33 @@ class Windows:
     def __str__(self) -> str:
         return f"window={self.window}, stride={self.stride}, horizon={self.horizon}"
 
-    def cut(
-        self, rows: Examples, scratch_dir: str | None = None, peers: Peers = ALONE, needs_labels: bool = True
-    ) -> Examples:
+    def cut(self, rows: Examples, peers: Peers = ALONE, needs_labels: bool = True) -> Examples:
         """Cut each series into windows, but none across a gap. A series is a file, or the rows of one group."""
-        series = self._series(rows, scratch_dir, peers)
+        series = self._series(rows, peers)
         span = self.window + (self.horizon if rows.labels else 0)
         counts = self._counts(rows, series, span)
         runs = Runs(series.starts[:-1][counts > 0], counts[counts > 0], self.stride, series.order)
         if self.horizon and not rows.labels:
             runs = _with_the_last_windows(runs, series.starts[1:][counts > 0] - span)
-        per_row = PerRow(sum(file.rows for file in rows.files), scratch_dir, peers)
+        per_row = PerRow(sum(file.rows for file in rows.files), peers)
         unlabelled = read_missing(list(rows.labels.values()), per_row) if needs_labels else None
         # NaN in the inputs is a gap too, if the labels have one and the model takes no NaN.
         refused = None if unlabelled is None or rows.takes_nan else read_missing(list(rows.inputs.values()), per_row)
         runs = self._between_gaps(rows, Cut(series, runs, self.window, span), unlabelled, refused)
         return self._examples(rows, Cut(series, runs, self.window, span))
 
-    def cut_last(self, rows: Examples, scratch_dir: str | None = None) -> Examples:
+    def cut_last(self, rows: Examples) -> Examples:
         """Cut only the window at the end of each series."""
-        series = self._series(rows, scratch_dir, ALONE)
+        series = self._series(rows, ALONE)
         firsts = series.starts[1:][self._counts(rows, series, self.window) > 0] - self.window
         runs = Runs(firsts, np.ones_like(firsts), self.stride, series.order)
         runs = self._between_gaps(rows, Cut(series, runs, self.window, self.window), None, None)
         return self._examples(rows, Cut(series, runs, self.window, self.window))
 
-    def _series(self, rows: Examples, scratch_dir: str | None, peers: Peers) -> Series:
+    def _series(self, rows: Examples, peers: Peers) -> Series:
         for column in rows.columns:
             self._check(column, len(rows.files))
-        series = Series.find([file.rows for file in rows.files], rows.groups, rows.times, scratch_dir, peers)
+        series = Series.find([file.rows for file in rows.files], rows.groups, rows.times, peers)
         if not rows.times or series.times is None:
             return series
         calendar = self.calendar or Calendar.of(series.times, series.starts, holds_dates(rows.times))

@@ -124,5 +124,5 @@ class ObjectMember(Member):
     def rows(self) -> ObjectRows:
         return self.reader
 
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
+    def scan(self) -> Iterator[np.ndarray]:
         return self.reader.scan()

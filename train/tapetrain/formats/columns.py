@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -55,6 +55,10 @@ class Column(ABC):
     def stored(self) -> "StoredColumn":
         """The column that holds the values."""
 
+    def staged(self, staged: "Staged") -> "Column":
+        """The same examples, read from the column that staging made of the stored one."""
+        return staged.get(self.stored, self)
+
     @abstractmethod
     def take(
         self, rows: np.ndarray, fill: object = 0, dtype: np.dtype | None = None, out: np.ndarray | None = None
@@ -65,7 +69,7 @@ class Column(ABC):
         """
 
     @abstractmethod
-    def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+    def scan_share(self, share: Share) -> Iterator[tuple[int, np.ndarray]]:
         """Give the examples in order, a few at a time with the row of the first. Other hosts' files are left out."""
 
     @abstractmethod
@@ -108,20 +112,20 @@ class Column(ABC):
             return self.dtype
         return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
 
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
-        return (chunk for _, chunk in self.scan_share(scratch_dir, Share()))
+    def scan(self) -> Iterator[np.ndarray]:
+        return (chunk for _, chunk in self.scan_share(Share()))
 
 
 class StoredColumn(Column):
     """A column whose examples are stored as they are: each is a row of an array, or a numbered member."""
 
-    def __init__(self, key: str, pieces: list[Piece]) -> None:
-        self.key, self.pieces = key, pieces
+    def __init__(self, key: str, pieces: list[Piece], whole: np.ndarray | None = None) -> None:
+        """`whole` holds all the examples, if the pieces are its parts."""
+        if {piece.shape for piece in pieces} == {(), (1,)}:  # Labels saved flat here, and as a column there.
+            pieces = [replace(piece, shape=()) for piece in pieces]
+        self.key, self.pieces, self._whole = key, pieces, whole
         first = pieces[0]
         self.origin = self._name(first)
-        if {piece.shape for piece in pieces} == {(), (1,)}:  # Labels saved flat here, and as a column there.
-            for piece in pieces:
-                piece.shape = ()
         for piece in pieces:
             kinds = {piece.dtype.kind, first.dtype.kind}
             if len(piece.shape) != len(first.shape) or (len(kinds) > 1 and kinds & {"S", "U"}):
@@ -133,7 +137,6 @@ class StoredColumn(Column):
         self.own_pieces = [piece for piece in pieces if piece.is_here]
         self._here = np.array([piece.is_here for piece in pieces])
         self._shapes = np.array([piece.shape for piece in pieces], np.int64).reshape(len(pieces), -1)
-        self._whole: np.ndarray | None = None
         self.largest = tuple(self._shapes.max(axis=0).tolist())
         self.shape = tuple(
             most if least == most else None for least, most in zip(self._shapes.min(axis=0), self.largest, strict=True)
@@ -178,30 +181,34 @@ class StoredColumn(Column):
         by_kind = {piece.dtype.kind == "f": piece.member for piece in self.pieces if piece.rows > 1}
         return (str(by_kind[True]), str(by_kind[False])) if len(by_kind) > 1 else None
 
-    def load(self, scratch_dir: str | None) -> None:
-        """Hold the column in memory; as one array where it can be, so that a batch is one gather."""
+    def with_pieces(self, pieces: list[Piece]) -> "StoredColumn":
+        return self if pieces == self.pieces else StoredColumn(self.key, pieces)
+
+    def loaded(self) -> "StoredColumn":
+        """A copy in memory. It is one array where it can be, so that a batch is one gather."""
         whole = None if self.ragged or not self._here.all() else np.empty((len(self), *self.largest), self.dtype)
 
-        def load_piece(number: int) -> None:
+        def load_piece(number: int) -> Piece:
             piece, start, done = self.pieces[number], self.starts[number], 0
+            if not piece.is_here:
+                return piece
             held = np.empty((piece.rows, *piece.shape), self.dtype) if whole is None else whole[start:][: piece.rows]
-            for chunk in piece.scan(scratch_dir):
+            for chunk in piece.scan():
                 held[done : done + len(chunk)] = chunk
                 done += len(chunk)
-            piece.source, piece.dtype, piece.copied = held, self.dtype, True
+            return replace(piece, source=held, dtype=self.dtype)
 
         first = self.pieces[0].member
-        slow = isinstance(first, MemberInFile) and first.file.slow
-        in_threads(load_piece, np.flatnonzero(self._here).tolist(), MOST_THREADS if slow else 1)
-        self._whole = whole
+        threads = MOST_THREADS if isinstance(first, MemberInFile) and first.file.slow else 1
+        return StoredColumn(self.key, in_threads(load_piece, range(len(self.pieces)), threads), whole)
 
-    def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+    def scan_share(self, share: Share) -> Iterator[tuple[int, np.ndarray]]:
         for number in np.flatnonzero(self._here).tolist():
             piece, start = self.pieces[number], int(self.starts[number])
             # A checksum cannot be put together from some of the columns. Staging has verified all but stored members.
             rows = share.rows_of(start, piece.rows, len(self), divisible=not piece.columns)
             whole, start, crc = len(rows) == piece.rows, start + rows.start, 0
-            for chunk in piece.scan(scratch_dir) if whole else piece.scan_rows(rows):
+            for chunk in piece.scan() if whole else piece.scan_rows(rows):
                 if not whole and piece.is_the_members_bytes:
                     crc = isal_zlib.crc32(chunk.reshape(-1).view(np.uint8).data, crc)
                 yield start, chunk
@@ -267,6 +274,9 @@ class StoredColumn(Column):
 
     def _piece_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1
+
+
+Staged = dict[StoredColumn, StoredColumn]  # For each column, the one that is faster to read.
 
 
 def open_columns(

@@ -7,7 +7,7 @@ import numpy as np
 
 from tapetrain.formats.columns import Column, Share, StoredColumn
 from tapetrain.formats.members import StoredRows
-from tapetrain.storage.local import Scratch
+from tapetrain.storage.scratch import ScratchFile
 
 
 class CopiedColumn(Column):
@@ -19,14 +19,13 @@ class CopiedColumn(Column):
         parts: Iterable[np.ndarray],
         place_of: Callable[[np.ndarray], np.ndarray],
         count: int,
-        scratch_dir: str | None,
     ) -> None:
         """Each of `parts` lists rows whose places follow one another."""
         self._column, self._place_of = column, place_of
         self.key, self.origin, self.dtype = column.key, column.origin, column.dtype
         self.shape, self.largest = column.shape, column.largest
         self._row_bytes = math.prod(self.largest) * self.dtype.itemsize
-        scratch = Scratch(scratch_dir, count * self._row_bytes)
+        scratch = ScratchFile(count * self._row_bytes)
         for rows in parts:
             scratch.write(int(place_of(rows[:1])[0]) * self._row_bytes, column.take(rows).tobytes())
         self._copy = StoredRows(scratch, 0)
@@ -53,8 +52,8 @@ class CopiedColumn(Column):
         self._copy.read(self._place_of(rows), self._row_bytes, values)
         return values.astype(dtype or self.dtype, copy=False)
 
-    def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
-        return self._column.scan_share(scratch_dir, share)
+    def scan_share(self, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+        return self._column.scan_share(share)
 
     def shapes(self, rows: np.ndarray) -> np.ndarray:
         return self._column.shapes(rows)

@@ -46,7 +46,7 @@ class StoredRows:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Member:
-    """A format must implement `fingerprint` and `scan`. The other methods are optional."""
+    """A format must implement `fingerprint`, and `scan` or `rows`. The other methods are optional."""
 
     path: Place
     key: str
@@ -67,9 +67,15 @@ class Member:
         """Identify the content cheaply. Checkpoints hold the result, so it must not change between releases."""
         raise NotImplementedError
 
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
+    def scan(self) -> Iterator[np.ndarray]:
         """Give all rows in order, a bounded number at a time."""
-        raise NotImplementedError
+        stored, row_bytes = self.rows(), math.prod(self.shape[1:]) * self.dtype.itemsize
+        assert not isinstance(stored, np.ndarray | None), "a format implements `scan` or `rows`"
+        step = max(CHUNK_BYTES // row_bytes, 1)
+        for start in range(0, self.shape[0], step):
+            chunk = np.empty((min(step, self.shape[0] - start), *self.shape[1:]), self.dtype)
+            stored.read(np.array([start]), row_bytes, chunk, run=len(chunk))
+            yield chunk
 
     def rows(self) -> np.ndarray | Rows | None:
         """Give a way to read rows by number. Without one, staging copies a scan into memory or scratch space."""
@@ -77,7 +83,7 @@ class Member:
 
     def whole(self) -> np.ndarray:
         """Read the whole array, for a member that is a single example."""
-        return np.concatenate(list(self.scan(None)))
+        return np.concatenate(list(self.scan()))
 
     def objects(self) -> np.ndarray | list[np.ndarray]:
         """Convert an object array to one plain array, or to one array per example where their shapes differ."""

@@ -22,7 +22,7 @@ from tapetrain.formats.inflating import Inflater
 from tapetrain.formats.members import MemberInFile, StoredRows
 from tapetrain.formats.pickles import read_objects
 from tapetrain.storage.file import File
-from tapetrain.storage.local import Scratch
+from tapetrain.storage.scratch import ScratchFile
 from tapetrain.storage.spans import MOST_THREADS, ahead
 
 _HEADER_BYTES = 10_016  # NumPy's own limit on a header, and what comes before it.
@@ -58,7 +58,7 @@ class NpyMember(MemberInFile):
     def rows(self) -> StoredRows | None:
         return None if self.deflated or self.fortran else StoredRows(self.file, self.start + self.header_size)
 
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
+    def scan(self) -> Iterator[np.ndarray]:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if not (self.fortran or self.deflated) and self.data_size > _CHUNKS_IN_A_READ * members.CHUNK_BYTES:
             yield from self._scan_on_threads(row_bytes)
@@ -68,7 +68,7 @@ class NpyMember(MemberInFile):
         elif self.size <= _TRANSPOSE_BYTES:
             yield np.ascontiguousarray(self.whole())
         elif self.deflated:
-            with closing(Scratch(scratch_dir, self.data_size)) as inflated:
+            with closing(ScratchFile(self.data_size)) as inflated:
                 for index, chunk in enumerate(read_bytes(self, members.CHUNK_BYTES)):
                     inflated.write(index * members.CHUNK_BYTES, chunk)
                 yield from _transposed(self, inflated, 0, row_bytes)

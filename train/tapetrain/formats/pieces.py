@@ -13,6 +13,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.peers import ALONE, Peers
 from tapetrain.formats import members
 from tapetrain.formats.members import Member, MemberElsewhere, Rows
+from tapetrain.formats.scanned import Scanned
 from tapetrain.formats.sources import Array
 
 MAX_EXAMPLE_BYTES = 10**9
@@ -20,20 +21,22 @@ _MOST_READ_AT_ONCE = 2**25
 _SHORTEST_TAKEN_IN_RUNS = 64
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Piece:
     member: Member
     rows: int
     shape: tuple[int, ...]
     dtype: np.dtype
     first_row: int | None = 0  # Within the member; None if the member is one example.
-    source: np.ndarray | Rows | None = None  # None until it is staged, if the member cannot be read by row.
+    source: np.ndarray | Rows | None = None  # None if the member can only be scanned.
     columns: slices.Index | None = None  # The columns that the key names, as in data[:, -1].
     whole_shape: tuple[int, ...] = ()  # An example's shape before `columns` are chosen.
-    copied: bool = False  # Whether the source holds just these examples, verified, and not the member's own rows.
+    is_a_copy: bool = False  # Whether the source is a verified copy of just these examples, in scratch space.
 
-    def __post_init__(self) -> None:
-        self.copied |= isinstance(self.source, np.ndarray)
+    @property
+    def copied(self) -> bool:
+        """Whether the source holds just these examples, and not the member's own rows."""
+        return self.is_a_copy or isinstance(self.source, np.ndarray)
 
     @property
     def row_bytes(self) -> int:
@@ -55,14 +58,14 @@ class Piece:
     def is_the_members_bytes(self) -> bool:
         return not (self.copied or self.columns) and self.member.rows() is not None
 
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
+    def scan(self) -> Iterator[np.ndarray]:
         """Give all rows in order. What comes from the member is verified on the way."""
         if self.copied:
             yield from self.scan_rows(range(self.rows))
         elif self.first_row is None:
             yield self._chosen(self.member.whole()[None])
         else:
-            yield from map(self._chosen, self.member.scan(scratch_dir))
+            yield from map(self._chosen, self.member.scan())
 
     def scan_rows(self, rows: range) -> Iterator[np.ndarray]:
         step = max((_MOST_READ_AT_ONCE if self.slow else members.CHUNK_BYTES) // self.row_bytes, 1)
@@ -75,7 +78,9 @@ class Piece:
         if isinstance(self.source, np.ndarray):
             values = take_from(self.source, rows, run, out)
             return values if values is out else values.reshape(*leading, *self.shape)
-        assert self.source is not None, "a column is staged before it is read at random"
+        if self.source is None:  # Each such read scans the member, so a job stages it first.
+            wanted, places = np.unique(rows[:, None] + np.arange(run or 1), return_inverse=True)
+            return Scanned(self.scan(), range(self.rows)).take(wanted)[places.reshape(leading)]
         if out is None or out.dtype != self.dtype:
             out = np.empty((*leading, *self.shape), self.dtype)
         if self.copied or not self.columns:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tapetrain.formats import members
-from tapetrain.formats.columns import Column, Share, StoredColumn
+from tapetrain.formats.columns import Column, Share, Staged, StoredColumn
 from tapetrain.formats.pieces import take_from
 from tapetrain.formats.scanned import Scanned
 
@@ -54,6 +54,9 @@ class WindowedColumn(Column):
     def stored(self) -> StoredColumn:
         return self._series
 
+    def staged(self, staged: Staged) -> Column:
+        return WindowedColumn(staged.get(self._series, self._series), self.runs, self._offset, self._length)
+
     @property
     def nbytes(self) -> int:
         here = self.runs.counts[self.is_here(self.runs.borders[:-1])]
@@ -67,9 +70,9 @@ class WindowedColumn(Column):
         steps = self._rows(rows[:, None], np.arange(self._length or 1))
         return self._series.take(steps.reshape(-1), fill, dtype).reshape(len(rows), *self.largest)
 
-    def scan_share(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+    def scan_share(self, share: Share) -> Iterator[tuple[int, np.ndarray]]:
         if self.runs.order is not None:
-            yield from self._scan_in_order_of_time(scratch_dir, share)
+            yield from self._scan_in_order_of_time(share)
             return
         length, series = self._length or 1, self._series
         borders = self.runs.count_before(series.starts).tolist()
@@ -79,16 +82,16 @@ class WindowedColumn(Column):
                 continue
             low, high = self._rows(start + np.array([own[0], own[-1]])) - first_row
             needed = range(low, high + length) if piece.copied else range(piece.rows)
-            rows = Scanned(piece.scan_rows(needed) if piece.copied else piece.scan(scratch_dir), needed)
+            rows = Scanned(piece.scan_rows(needed) if piece.copied else piece.scan(), needed)
             for windows in self._chunks(start + own.start, start + own.stop):
                 firsts = self._rows(windows) - first_row
                 span = rows.take(np.arange(firsts[0], firsts[-1] + length))
                 yield int(windows[0]), take_from(span, firsts - firsts[0], self._length)
             rows.finish()
 
-    def _scan_in_order_of_time(self, scratch_dir: str | None, share: Share) -> Iterator[tuple[int, np.ndarray]]:
-        """This reads at random, so the series must be staged."""
-        for _ in () if self._series.in_memory else self._series.scan_share(scratch_dir, share):
+    def _scan_in_order_of_time(self, share: Share) -> Iterator[tuple[int, np.ndarray]]:
+        """This reads at random, so it is slow unless the series is staged."""
+        for _ in () if self._series.in_memory else self._series.scan_share(share):
             pass  # For the checksums.
         own = share.rows_of(0, len(self), len(self), divisible=True)
         for windows in self._chunks(own.start, own.stop):

@@ -1,1 +1,1 @@
-"""What is measured of the trained model: its standing beside the simple rules, its quantiles, its columns."""
+"""What is measured of the trained model: its scorecard beside the baselines, its quantiles, its columns."""

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from tapetrain.builtin.rules.rule import Rules
+from tapetrain.baselines.kinds import Baselines
 from tapetrain.judging import calibration
 from tapetrain.judging.importance import importance
-from tapetrain.judging.judge import Judge, Standings
+from tapetrain.judging.judge import Judge, Scorecards
 
 
 @dataclass
 class Appraisal:
-    rules: Rules = field(default_factory=dict)
-    standings: Standings = field(default_factory=dict)
+    baselines: Baselines = field(default_factory=dict)
+    scorecards: Scorecards = field(default_factory=dict)
     coverage: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # By split, head and quantile.
     importance: dict[str, float] = field(default_factory=dict)
 
@@ -20,7 +20,7 @@ class Appraisal:
         splits = judge.data.splits
         if "validation" in splits or "test" not in splits:
             split = "validation" if "validation" in splits else "train"
-            self.standings[split] = judge.standings(self.rules, split)
+            self.scorecards[split] = judge.scorecards(self.baselines, split)
         if "validation" in splits:
             self.importance = importance(judge, "validation")
         for name, layer in judge.served.quantiles.items():
@@ -28,7 +28,7 @@ class Appraisal:
                 self.coverage.setdefault("validation", {})[name] = covered
 
     def on_the_test(self, judge: Judge) -> None:
-        self.standings["test"] = judge.standings(self.rules, "test")
+        self.scorecards["test"] = judge.scorecards(self.baselines, "test")
         self.importance = self.importance or importance(judge, "test")
         for name, layer in judge.served.quantiles.items():
             self.coverage.setdefault("test", {})[name] = calibration.coverage(judge, layer, "test")

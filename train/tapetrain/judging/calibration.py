@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapetrain.builtin.rules import contest, features, linear, sample
+from tapetrain.baselines import comparing, features, linear
+from tapetrain.data import sample
 from tapetrain.judging.judge import Judge
 from tapetrain.program.quantiles import Quantiles
 
@@ -52,7 +53,7 @@ def _by_share(layer: Quantiles, is_below: np.ndarray) -> dict[str, float]:
 def _misses(judge: Judge, layer: Quantiles, split: str) -> Misses:
     head, examples = layer.head, judge.data.splits[split]
     by_example, by_label = [], []
-    most = min(contest.most_examples(examples, {head.name: head}), _MOST_EXAMPLES)
+    most = min(comparing.most_examples(examples, {head.name: head}), _MOST_EXAMPLES)
     for numbers, batch, answers in judge.answered(examples, most):
         predictions, counted = answers[head.name]
         predictions = predictions.reshape(len(numbers), -1, head.units)

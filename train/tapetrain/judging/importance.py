@@ -4,7 +4,7 @@ import numpy as np
 
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch, map_batches
-from tapetrain.builtin.rules import sample
+from tapetrain.data import sample
 from tapetrain.judging.judge import Judge
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_COLUMNS = 2000, 100, 500

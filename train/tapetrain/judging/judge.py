@@ -1,4 +1,4 @@
-"""Score the trained model beside the simple rules, and find an example that it cannot score."""
+"""Score the trained model beside the baselines, and find an example that it cannot score."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,19 +9,20 @@ import numpy as np
 from tapetrain.base.inputs import Batch
 from tapetrain.base.peers import Peers
 from tapetrain.base.runtime import tf
-from tapetrain.builtin.rules import contest, sample
-from tapetrain.builtin.rules.rule import Rules
+from tapetrain.baselines import comparing
+from tapetrain.baselines.kinds import Baselines
+from tapetrain.baselines.scorecard import Scorecard
+from tapetrain.data import sample
 from tapetrain.data.examples import Examples
-from tapetrain.data.holdout.sides import from_text
+from tapetrain.data.holdout.assignment import from_text
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.prepared import Data
 from tapetrain.data.series import read_groups
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.kernels import cudnn
-from tapetrain.metrics.standings import Standing
 from tapetrain.program.served_model import ServedModel
 
-Standings = dict[str, dict[str, Standing]]  # By split and by head.
+Scorecards = dict[str, dict[str, Scorecard]]  # By split and by head.
 Answers = dict[str, tuple[np.ndarray, np.ndarray]]  # By head: the predictions, and which of them count.
 _MOST_TRAINING_EXAMPLES = 2000
 
@@ -37,21 +38,23 @@ class Judge:
     def peers(self) -> Peers:
         return self.data.peers
 
-    def standings(self, rules: Rules, split: str) -> dict[str, Standing]:
-        heads, examples = {name: self.served.heads[name].head for name in rules}, self.data.splits[split]
+    def scorecards(self, baselines: Baselines, split: str) -> dict[str, Scorecard]:
+        heads, examples = {name: self.served.heads[name].head for name in baselines}, self.data.splits[split]
         if not heads:
             return {}
-        most = min(contest.most_examples(examples, heads), _MOST_TRAINING_EXAMPLES if split == "train" else 2**31)
+        most = min(comparing.most_examples(examples, heads), _MOST_TRAINING_EXAMPLES if split == "train" else 2**31)
         parts: dict[str, list[sample.Arrays]] = {name: [] for name in heads}
         for numbers, batch, answers in self.answered(examples, most):
             for name, head in heads.items():
                 targets = batch.targets[name]
-                parts[name].append(contest.entries(head, rules[name], numbers, batch.inputs, targets, *answers[name]))
+                parts[name].append(
+                    comparing.entries(head, baselines[name], numbers, batch.inputs, targets, *answers[name])
+                )
         blocks, found = self._blocks(examples), {}
         for name, head in heads.items():
             entries = sample.joined(parts[name], examples, self.peers)
-            if standing := contest.standing(head, rules[name], entries, blocks(entries["numbers"])):
-                found[name] = standing
+            if scorecard := comparing.scorecard(head, baselines[name], entries, blocks(entries["numbers"])):
+                found[name] = scorecard
         return found
 
     def where_not_finite(self, split: str) -> str | None:

@@ -9,14 +9,13 @@ from tapetrain import keras_compat
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head, Hint, as_label
 from tapetrain.base.runtime import keras
-from tapetrain.builtin.model import target_scale
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.tasks import infer_head, other_head
 from tapetrain.program import stock_losses
 from tapetrain.program.loss_reading import Reading
 from tapetrain.program.losses import CompiledLoss, ExampleLoss, HeadLoss, named_loss
-from tapetrain.program.model_card import ModelCard
+from tapetrain.program.model_source import BuiltModel
 from tapetrain.program.network import Compiled, Network
 from tapetrain.program.outputs import HeadOutput
 from tapetrain.settings import Settings
@@ -50,17 +49,17 @@ class HeadSetup:
         self.warnings: list[str] = []
         self._target_scale: np.ndarray | None = None
 
-    def head(self, card: ModelCard) -> Head:
+    def head(self, built: BuiltModel) -> Head:
         """Infer the head. A label that lies only under the model's mask is padding, if it cannot be a class."""
         try:
-            head = self._head(card)
+            head = self._head(built)
         except InputError:
             if (padding := self._padding_label()) is None:
                 raise
-            return self._head(card, padding)
+            return self._head(built, padding)
         has_negative = head.classifies and isinstance(head.classes[0], int) and head.classes[0] < 0
         if self._is_compiled and has_negative and self._padding_label() == head.classes[0]:
-            return self._head(card, head.classes[0])
+            return self._head(built, head.classes[0])
         return head
 
     def _padding_label(self) -> Any:
@@ -76,7 +75,7 @@ class HeadSetup:
         masked, real = (set(labels.ravel()[mask.ravel() == counts].tolist()) for counts in (False, True))
         return as_label(masked.pop()) if len(masked) == 1 and not masked & real else None
 
-    def _head(self, card: ModelCard, padding: Any = None) -> Head:
+    def _head(self, built: BuiltModel, padding: Any = None) -> Head:
         column, statistics = self._data.train.labels[self.name], self._data.statistics
         if not self._network or (self.loss_is_the_users and not stock_losses.may_have_class_columns(self._loss)):
             return other_head(self.name, column, statistics)
@@ -84,18 +83,18 @@ class HeadSetup:
         hint = Hint(self._network.sample_shapes[self.name][1:], self._activation(), family, self.loss_is_the_users)
         ignored, output = stock_losses.ignored_class(self._loss), self._network.output_of[self.name]
         ignored = padding if ignored is None else ignored
-        known = card.head_of(output, len(self._network.heads))
+        known = built.card.head_of(output, len(self._network.heads))
         by_value = known and known.form == "values" and known.task != "multilabel"
         classes = known.classes if known and (by_value or known.task == "binary") else ()
         task = known.task if known and (classes or not known.classes) else None
-        self._target_scale = target_scale(self._network.model, output) if card.built_in else None
+        self._target_scale = built.handling.target_scale(built.model, output)
         try:
             head, warnings = infer_head(
                 self.name,
                 self._data.splits,
                 statistics,
                 self._settings,
-                None if card.built_in and not known else hint,
+                None if built.handling.was_built_for_the_labels else hint,
                 task,
                 ignored,
                 classes,

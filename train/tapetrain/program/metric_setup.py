@@ -30,7 +30,7 @@ def scorer_for(program: Program, settings: Settings) -> Scorer:
     if program.follows_fit and settings.metrics is None and (has_own or overrides(model, "compute_metrics")):
         _use_compiled_metrics(program, own)
         compiled = dict.fromkeys(heads, None) if has_own else compiled
-    elif not program.built_in:
+    elif not program.handling.has_known_code:
         _use_trackers(program, own)
     logits = {name: output.missing_activation is not None for name, output in program.outputs.items()}
     named, shared = settings.per_head("metrics", heads), isinstance(settings.metrics, tuple)
@@ -41,7 +41,7 @@ def scorer_for(program: Program, settings: Settings) -> Scorer:
 def model_metrics_of(program: Program) -> ModelMetrics:
     paired = {name: program.network.output_of[name] for name in program.outputs if program.network}
     several = len(program.format.heads) > 1
-    return ModelMetrics(program.model, {output: f"{name}_" * several for name, output in paired.items()})
+    return ModelMetrics(program.model, {output: f"{name}_" if several else "" for name, output in paired.items()})
 
 
 def _aliases(program: Program) -> dict[str, str]:

@@ -1,59 +1,46 @@
 """From the settings and the checked data to a model that is known to fit them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 from tapetrain import keras_compat
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
-from tapetrain.base.heads import Head
 from tapetrain.base.runtime import keras
-from tapetrain.base.user_code import UsersCode
-from tapetrain.builtin.model import BuiltIn
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.tasks import infer_heads
 from tapetrain.kernels import cudnn
-from tapetrain.program import loading
-from tapetrain.program.model_card import ModelCard
+from tapetrain.program.model_source import BuiltModel, ModelSource
 from tapetrain.program.network import Network, recurrent_states, stateful_layers
 from tapetrain.program.overrides import overrides
 from tapetrain.program.program import Program, bind
 from tapetrain.program.spec import Spec
 from tapetrain.settings import MODEL_PREFIX, Settings
 
-# Builds the built-in model for the data's heads.
-BuildBuiltIn = Callable[[dict[str, Head]], BuiltIn]
-
 
 def build_program(
-    source: UsersCode | Path | BuildBuiltIn, data: Data, settings: Settings, batching: Batching
-) -> Program:
-    """`source` is where the model comes from: the user's code, a .keras file, or the built-in families."""
+    source: ModelSource, data: Data, settings: Settings, batching: Batching
+) -> tuple[BuiltModel, Program]:
     heads = cache(lambda: infer_heads(data.splits, data.statistics, settings)[0])
     spec = Spec(data.inputs, heads, settings.params, data.column_statistics)
     keras.utils.set_random_seed(settings.seed)
     with _computing_in(settings.precision):
-        if callable(source):
-            model, padded, rules = source(heads())
-            card = ModelCard(built_in=True, padded=padded)
-        else:
-            model, rules = _users_model(source, spec, settings), {}
-            card = ModelCard.of(source, model) if isinstance(source, Path) else ModelCard()
-        network = _network(model, data, settings, batching)
-        if cudnn.drop_where_wrong(keras_compat.all_layers(model)):  # Only now is every model built.
-            network = _network(model, data, settings, batching)
-    program = replace(bind(model, network, data, settings, card, by_members=callable(source)), rules=rules)
-    for name in () if callable(source) else sorted(spec.params.unread):
+        built = source.build(spec, data, settings)
+        network = _network(built.model, data, settings, batching)
+        if cudnn.drop_where_wrong(keras_compat.all_layers(built.model)):  # Only now is every model built.
+            network = _network(built.model, data, settings, batching)
+    program = bind(built, network, data, settings)
+    for name in sorted(spec.params.unread):
         console.warn(f"The model never read the setting {MODEL_PREFIX}{name}.")
     if network:
         _check_tokens(network, data)
-    _check_precision(model, settings.precision)
-    return program
+    _check_precision(built.model, settings.precision)
+    if program.objective and program.follows_fit:
+        program.objective.validate_without_class_weights()
+    return built, program
 
 
 def _network(model: keras.Model, data: Data, settings: Settings, batching: Batching) -> Network | None:
@@ -95,16 +82,6 @@ def _stateful_batch_size(model: keras.Model, data: Data, settings: Settings, bat
             f"{layers[0].name!r} is stateful: each batch continues the one before. That needs {' and '.join(unmet)}."
         )
     return size
-
-
-def _users_model(source: UsersCode | Path, spec: Spec, settings: Settings) -> keras.Model:
-    if settings.normalize == "true":
-        raise InputError("normalize=true is for built-in models: a job changes only the weights of yours.")
-    if isinstance(source, Path):
-        return loading.load(source, needs_compile=settings.loss is None or settings.metrics is None)
-    if isinstance(source.model, keras.Model):
-        return source.model
-    return loading.call(source.model or source.function(settings.model), spec)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ class HeadOutput:
     head: Head
     activation: str | None = None  # The sigmoid or the softmax that the model ends in.
     missing_activation: str | None = None  # What turns its logits or raw scores into probabilities.
-    target_scale: np.ndarray | None = None  # What a built-in model's regression divides its errors by.
+    target_scale: np.ndarray | None = None  # What a standardised regression divides its errors by.
 
     def describe(self) -> str:
         if self.head.raw or self.head.task == "other":

@@ -1,8 +1,8 @@
-"""The user's Keras program, or a built-in model, bound to the data: its heads, its loss, its metrics and its export."""
+"""A Keras model, bound to the data: its heads, its loss, its metrics and its export."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,13 @@ from tapetrain.base.heads import Head, check_loss_weights
 from tapetrain.base.inputs import PADDING, Batch
 from tapetrain.base.names import serving_name
 from tapetrain.base.runtime import keras, tf
-from tapetrain.builtin.family import RuleInputs
 from tapetrain.data.examples import describe_saved_labels
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.program import loss_reading
 from tapetrain.program.head_setup import HeadSetup
 from tapetrain.program.losses import class_weight_of, with_rank
-from tapetrain.program.members import MembersObjective, has_members
-from tapetrain.program.model_card import ModelCard
+from tapetrain.program.model_source import BuiltModel, Handling
 from tapetrain.program.network import Network
 from tapetrain.program.objective import ModelsOwnLoss, Objective, Outputs
 from tapetrain.program.outputs import HeadOutput
@@ -44,20 +42,17 @@ class Program:
     objective: Objective | None  # None if the model has its own train_step.
     weights: Callable[[Batch, bool], Any]  # The sample_weight that `fit` would give, in training or outside it.
     sample: Batch[np.ndarray]  # The first few examples.
-    built_in: bool  # Also if it is being fine-tuned.
+    handling: Handling
     follows_fit: bool  # Whether `compile` or the model's own code decides anything.
-    rules: Mapping[str, RuleInputs | None] = field(default_factory=dict)  # Those that a new model has yet to fit.
 
 
-def bind(
-    model: keras.Model, network: Network | None, data: Data, settings: Settings, card: ModelCard, by_members: bool
-) -> Program:
-    """`by_members` is for a model that this run built. One that is fine-tuned trains as a whole."""
+def bind(built: BuiltModel, network: Network | None, data: Data, settings: Settings) -> Program:
+    model, card, handling = built.model, built.card, built.handling
     own = [method for method in ("train_step", "compute_loss", "test_step") if overrides(model, method)]
     own_loss = bool({"train_step", "compute_loss"}.intersection(own))
     _check_settings(model, own, own_loss, data, settings)
     setups = {name: HeadSetup(name, network, data, settings, own_loss) for name in data.train.labels}
-    heads = {name: setup.head(card) for name, setup in setups.items()}
+    heads = {name: setup.head(built) for name, setup in setups.items()}
     users_losses = [name for name, setup in setups.items() if setup.loss_is_the_users]
     saved_labels = describe_saved_labels(data.splits, list(setups) if own else users_losses)
 
@@ -75,13 +70,11 @@ def bind(
         elif network and not own_loss:
             losses = {name: setups[name].loss(outputs[name], class_weights[name], bool(users_losses)) for name in read}
             check_loss_weights([loss.weight for loss in losses.values()])
-            if by_members and has_members(model):
-                objective = MembersObjective(network, outputs, losses)
-            else:
-                objective = Objective(network, outputs, losses, _minimised(network, settings.objective))
-            objective.skips_weightless = card.built_in and data.has_weights
-        sample, follows_fit = format.sample(data.train, network.rows if network else None), bool(own or model.compiled)
-        return Program(model, network, format, paired, objective, weights, sample, card.built_in, follows_fit)
+            objective = (handling.objective or Objective)(network, outputs, losses, _minimised(network, settings))
+            objective.skips_weightless = handling.skips_weightless_examples and data.has_weights
+        sample = format.sample(data.train, network.rows if network else None)
+        follows_fit = bool(own or model.compiled)
+        return Program(model, network, format, paired, objective, weights, sample, handling, follows_fit)
 
     program = with_outputs({})
     if unread := [name for name, setup in setups.items() if setup.needs_reading(heads[name])]:
@@ -115,10 +108,10 @@ def _check_settings(model: keras.Model, own: list[str], own_loss: bool, data: Da
             )
 
 
-def _minimised(network: Network, objective: str | None) -> str | None:
-    name = objective and serving_name(objective)
+def _minimised(network: Network, settings: Settings) -> str | None:
+    name = settings.objective and serving_name(settings.objective)
     if name and name not in network.output_of:
-        raise InputError(f"objective is {objective!r}, but the model's outputs are {some(network.output_of)}.")
+        raise InputError(f"objective is {settings.objective!r}, but the model's outputs are {some(network.output_of)}.")
     return name
 
 

@@ -1,20 +1,24 @@
 """What an export holds: a network, the activations that its heads still need, and perhaps a model's parts."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, starmap
 
 import numpy as np
 
+from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input
 from tapetrain.base.names import serving_name
 from tapetrain.base.runtime import keras, tf
-from tapetrain.program.model_card import ModelCard
+from tapetrain.data.prepared import Data
+from tapetrain.program.model_card import KnownHead, ModelCard
 from tapetrain.program.network import Network
 from tapetrain.program.outputs import HeadOutput, as_float32
 from tapetrain.program.overrides import overrides
+from tapetrain.program.program import Program
 from tapetrain.program.quantiles import SUFFIX, Quantiles
+from tapetrain.settings import Settings
 
 _SAMPLE_SIZE = 16  # For an axis whose size a model leaves open.
 
@@ -46,7 +50,37 @@ class ServedModel:
         return f"serving_default is {default}; also the signatures {', '.join(self.parts)}"
 
 
-def with_parts(model: keras.Model, inputs: dict[str, Input], sample: dict) -> ServedModel:
+def served_model(program: Program, card: ModelCard, data: Data, settings: Settings, refits: bool) -> ServedModel:
+    """`card` is the one that the model came with. With `refits`, it will also learn from the held-out examples."""
+    if network := program.network:
+        known = {
+            network.output_of[name]: KnownHead(task=head.task, classes=list(head.classes), form=head.form)
+            for name, head in program.format.scored_heads.items()
+            if name in program.outputs
+        }
+        inputs = {name: described for name, described in data.inputs.items() if described.columns or described.missing}
+        card = card.model_copy(update={"heads": known, "inputs": inputs})
+        ranges = data.statistics["train"].ranges
+        least = {name: ranges[name][0] for name in ranges if "int" in data.inputs[name].dtype}
+        served = ServedModel(program.model, network, program.outputs, card=card, least_values=least)
+    else:
+        served = _with_parts(program.model, data.inputs, program.sample.inputs)
+    trained = data.findings.trained_with_held_out if refits else data.findings.trained
+    return replace(served, trained=trained, quantiles=_quantiles(served, data, settings))
+
+
+def _quantiles(served: ServedModel, data: Data, settings: Settings) -> dict[str, Quantiles]:
+    if not settings.quantiles:
+        return {}
+    heads = [output.head for output in served.heads.values() if output.head.task == "regression"]
+    if not heads:
+        raise InputError("quantiles is set, but no head is a regression. Leave it out, or set task=regression.")
+    if "validation" not in data.splits:
+        console.warn("With no validation data, the quantiles come from the training errors, and may be too narrow.")
+    return {head.name: Quantiles(head, settings.quantiles, data.inputs) for head in heads}
+
+
+def _with_parts(model: keras.Model, inputs: dict[str, Input], sample: dict) -> ServedModel:
     """Export the inner models of one with its own train_step, whose `call` is missing or does not take the data."""
     inner = {serving_name(name): value for name, value in vars(model).items() if isinstance(value, keras.Model)}
     parts = {name: network for name, part in inner.items() if (network := _network(part, *_declared_inputs(part)))}

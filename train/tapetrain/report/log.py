@@ -8,10 +8,10 @@ from tapetrain.base import console
 from tapetrain.base.folders import Output
 from tapetrain.base.heads import Head
 from tapetrain.base.job_files import METRICS_FILE, MODEL_VERSION, REPORT_FILE
-from tapetrain.metrics import judgement
-from tapetrain.metrics.judgement import Verdict
+from tapetrain.baselines import verdict
+from tapetrain.baselines.scorecard import Scorecard
+from tapetrain.baselines.verdict import Verdict
 from tapetrain.metrics.scorer import pairs
-from tapetrain.metrics.standings import Standing
 
 _HIGH_WAIT = 0.2
 _SCORES = {
@@ -60,10 +60,10 @@ class Log:
         steps, stopped = console.counted(metrics["steps"], "step"), metrics["status"] == "stopped"
         console.table(f"Stopped after {steps}; {how_to_resume}" if stopped else f"Completed after {steps}", rows)
 
-    def baselines(self, standings: Mapping[str, Standing], split: str) -> None:
-        for name, standing in standings.items() if split != "train" else ():
+    def baselines(self, scorecards: Mapping[str, Scorecard], split: str) -> None:
+        for name, scorecard in scorecards.items() if split != "train" else ():
             of_head = f", for {name!r}" if len(self.heads) > 1 else ""
-            console.table(f"Beside the simple rules, on the {split} data{of_head}", judgement.rows(standing))
+            console.table(f"Beside the baselines, on the {split} data{of_head}", verdict.rows(scorecard))
 
     def verdicts(self, verdicts: Iterable[Verdict]) -> None:
         for tone, headline, detail in verdicts:

@@ -13,7 +13,7 @@ from tapetrain.base.errors import first_line
 from tapetrain.base.folders import replacing
 from tapetrain.base.job_files import MODEL_VERSION, REPORT_FILE
 from tapetrain.base.names import PREFIXES
-from tapetrain.metrics.standings import MODEL, Standing
+from tapetrain.baselines.scorecard import MODEL, Scorecard
 from tapetrain.report import charts
 from tapetrain.report.charts import Axis, Chart
 from tapetrain.report.head_figures import MOST_IN_MATRIX, figures_for
@@ -47,14 +47,14 @@ def render(summary: RunSummary) -> str:
     # With several heads, the few tiles go to the whole loss and to each head's main metric.
     main = [name for name in shown if name == "loss" or name.endswith(("_accuracy", "_rmse"))]
     prefix, tiled = PREFIXES[summary.scored_on], main if len(summary.heads) > 1 else shown
-    standings = summary.standings.get(summary.scored_on, {}) if summary.scored_on != "train" else {}
+    scorecards = summary.scorecards.get(summary.scored_on, {}) if summary.scored_on != "train" else {}
     return _template().render(
         summary=summary,
         metrics=metrics,
         final=final,
         data_name=DATA_NAMES[summary.scored_on],
         verdicts=verdicts(summary),
-        standings=standings,
+        scorecards=scorecards,
         tiles=[(name, final[prefix + name]) for name in tiled if prefix + name in final][:_MOST_TILES],
         scored={
             DATA_NAMES[split]: prefix
@@ -66,7 +66,7 @@ def render(summary: RunSummary) -> str:
             figures_for(summary.heads[name], sums, metrics["thresholds"].get(name))
             for name, sums in summary.sums.items()
         ],
-        forecasts={name: _forecast(standing) for name, standing in standings.items() if standing.trace},
+        forecasts={name: _forecast(scorecard) for name, scorecard in scorecards.items() if scorecard.trace},
         coverage=metrics["coverage"].get(summary.scored_on, {}),
         largest_norm=max((norm for *_, norm in summary.variables if math.isfinite(norm)), default=0),
         duration=timedelta(seconds=round(sum(record["seconds"] for record in history))),
@@ -87,11 +87,11 @@ def _learning_curve(metric: str, history: list[dict], exported: int | None) -> C
     return chart
 
 
-def _forecast(standing: Standing) -> Chart:
-    lines, steps = standing.trace, np.arange(len(standing.trace["truth"]))
+def _forecast(scorecard: Scorecard) -> Chart:
+    lines, steps = scorecard.trace, np.arange(len(scorecard.trace["truth"]))
     y = Axis.around("", np.concatenate(list(lines.values())).tolist())
     chart = Chart("The last forecasts, end to end", Axis("step", 0, max(len(steps) - 1, 1), whole=True), y)
-    chart.line("rule", steps, lines["rule"], standing.titles[standing.best])
+    chart.line("rule", steps, lines["baseline"], scorecard.titles[scorecard.best])
     chart.line("train", steps, lines["truth"], "the truth")
     chart.line("validation", steps, lines[MODEL], "the model")
     return chart

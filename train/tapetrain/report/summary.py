@@ -11,8 +11,8 @@ from tapetrain.base.folders import Sync, replacing
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input
 from tapetrain.base.job_files import METRICS_FILE
+from tapetrain.baselines.scorecard import Scorecard
 from tapetrain.metrics.scores import Sums
-from tapetrain.metrics.standings import Standing
 from tapetrain.settings import MODEL_PREFIX, TABLE
 
 
@@ -31,10 +31,10 @@ class RunSummary:
     settings: dict[str, Any]
     versions: dict[str, str]
     how_to_resume: str = Sync.how_to_resume
-    standings: dict[str, dict[str, Standing]] = field(default_factory=dict)  # By split and by head.
+    scorecards: dict[str, dict[str, Scorecard]] = field(default_factory=dict)  # By split and by head.
     class_weighted: tuple[str, ...] = ()  # The heads that have class weights.
     has_fitted: bool = True  # Whether the model did better than guessing on the training data.
-    learned_from_held_out: bool = False  # Whether a forecast's rule was fitted again after its validation.
+    learned_from_held_out: bool = False  # Whether a forecast's baseline was fitted again after its validation.
     stopped_early: bool = False  # By patience, or by a callback.
     too_small_to_spare: bool = False  # Whether validation_split=auto held out nothing for that reason.
 

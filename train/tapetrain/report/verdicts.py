@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tapetrain.metrics.judgement import Verdict, figure, judge, subject_of
-from tapetrain.metrics.standings import MODEL, Standing
+from tapetrain.baselines.scorecard import MODEL, Scorecard
+from tapetrain.baselines.verdict import Verdict, figure, judge, subject_of
 from tapetrain.report.summary import RunSummary
 
 DATA_NAMES = {"train": "training", "validation": "validation", "test": "test"}
@@ -16,15 +16,15 @@ _FAR_BELOW, _FAR_ABOVE = 0.05, 1.3  # A drop in a classifier's score, and a fact
 def verdicts(summary: RunSummary) -> list[Verdict]:
     history, final, split = summary.metrics["history"], summary.metrics["final"], summary.scored_on
     found = list(_on_the_run(summary))
-    for name, standing in summary.standings.get(split, {}).items():
+    for name, scorecard in summary.scorecards.get(split, {}).items():
         subject = subject_of(name, len(summary.heads))
-        verdict = judge(standing, subject, DATA_NAMES[split])
+        verdict = judge(scorecard, subject, DATA_NAMES[split])
         if split != "train" or verdict.tone == "bad":  # Doing well on the training data is no reason for praise.
             found.append(verdict)
-        if split == "test" and (validated := summary.standings.get("validation", {}).get(name)):
-            found += _on_the_test(subject, validated, standing)
+        if split == "test" and (validated := summary.scorecards.get("validation", {}).get(name)):
+            found += _on_the_test(subject, validated, scorecard)
         if name in summary.class_weighted:
-            found += _on_class_weights(standing, name in summary.metrics["thresholds"])
+            found += _on_class_weights(scorecard, name in summary.metrics["thresholds"])
     found += _on_the_weights(summary)
     found += _on_coverage(summary)
     if summary.has_fitted:
@@ -60,14 +60,14 @@ def _on_the_weights(summary: RunSummary) -> Iterator[Verdict]:
     if metrics["final"].get("epoch") == 0:
         yield Verdict(
             "note",
-            "The exported model is the simple rule that it started as.",
+            "The exported model is the baseline that it started as.",
             "No epoch did better on the validation data.",
         )
     if summary.learned_from_held_out and metrics["status"] == "completed":
         yield Verdict(
             "note",
             "The forecast has also learned from the held-out rows.",
-            "They are the latest, so its linear rule was fitted again with them, after the validation.",
+            "They are the latest, so its linear baseline was fitted again with them, after the validation.",
         )
 
 
@@ -84,9 +84,9 @@ def _on_coverage(summary: RunSummary) -> Iterator[Verdict]:
         )
 
 
-def _on_the_test(subject: str, validated: Standing, tested: Standing) -> Iterator[Verdict]:
+def _on_the_test(subject: str, validated: Scorecard, tested: Scorecard) -> Iterator[Verdict]:
     measure = validated.measure
-    before, after = (standing.figures[MODEL].get(measure) for standing in (validated, tested))
+    before, after = (scorecard.figures[MODEL].get(measure) for scorecard in (validated, tested))
     if before is None or after is None:
         return
     noise = 2 * math.hypot(validated.noise, tested.noise)
@@ -105,17 +105,21 @@ def _on_the_test(subject: str, validated: Standing, tested: Standing) -> Iterato
         )
 
 
-def _on_class_weights(standing: Standing, has_threshold: bool) -> Iterator[Verdict]:
-    if not standing.inflation:
+def _on_class_weights(scorecard: Scorecard, has_threshold: bool) -> Iterator[Verdict]:
+    if not scorecard.inflation:
         return
-    index, mean, share = standing.inflation
+    index, mean, share = scorecard.inflation
     if share and mean > 1.2 * share:
-        use = "The suggested threshold was chosen on these probabilities, so it allows for that. " * has_threshold
+        use = (
+            "The suggested threshold was chosen on these probabilities, so it allows for that. "
+            if has_threshold
+            else ""
+        )
         yield Verdict(
             "note",
             "Class weights inflate the served probabilities.",
-            f"The class {standing.head.classes[index]!r} gets {mean:.1%} on average, which is {mean / share:.1f} times "
-            f"its real share of {share:.1%}. {use}For calibrated probabilities, train with no class_weight.",
+            f"The class {scorecard.head.classes[index]!r} gets {mean:.1%} on average, which is {mean / share:.1f} "
+            f"times its real share of {share:.1%}. {use}For calibrated probabilities, train with no class_weight.",
         )
 
 

@@ -44,7 +44,7 @@ def load(version: Path, manifest: Manifest, with_masks: bool) -> Served:
 
 
 def batches_of_answers(
-    model: Served, manifest: Manifest, examples: Examples, batch_size: int | str | None, scratch_dir: str | None
+    model: Served, manifest: Manifest, examples: Examples, batch_size: int | str | None
 ) -> Generator[list[Answer], None, None]:
     """Run the model on each batch in turn. Nothing is padded, so a batch has one answer per shape."""
     largest = {name: column.largest for name, column in examples.inputs.items()}
@@ -53,10 +53,10 @@ def batches_of_answers(
     loader = Loader(examples, format, Order(len(examples)), Batching(len(examples), most, most))
     every_row = range(len(examples))
     inputs = {
-        name: Scanned(checked_scan(column, scratch_dir, manifest.inputs[name].missing), every_row)
+        name: Scanned(checked_scan(column, manifest.inputs[name].missing), every_row)
         for name, column in examples.inputs.items()
     }
-    labels = {name: Scanned(column.scan(scratch_dir), every_row) for name, column in examples.labels.items()}
+    labels = {name: Scanned(column.scan(), every_row) for name, column in examples.labels.items()}
 
     def answer(rows: np.ndarray) -> Answer:
         request = {name: column.take(rows) for name, column in inputs.items()}

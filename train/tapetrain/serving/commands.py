@@ -78,8 +78,10 @@ def predict(
     MODEL is a run's output folder, its model/ folder, or model/000000001.
     """
     from tapetrain.serving import prediction
+    from tapetrain.storage import scratch
 
-    prediction.run(model_dir, path, output, split, parse_settings(given), threshold, id_key, future)
+    with scratch.located_in(given["scratch_dir"]):
+        prediction.run(model_dir, path, output, split, parse_settings(given), threshold, id_key, future)
 
 
 @click.command()
@@ -92,8 +94,10 @@ def evaluate(model_dir: Path, path: Channel, split: str | None, threshold: Any, 
     MODEL is a run's output folder, its model/ folder, or model/000000001.
     """
     from tapetrain.serving import evaluation
+    from tapetrain.storage import scratch
 
-    evaluation.run(model_dir, path, split, parse_settings(given), threshold, as_json)
+    with scratch.located_in(given["scratch_dir"]):
+        evaluation.run(model_dir, path, split, parse_settings(given), threshold, as_json)
 
 
 @click.command()

@@ -10,14 +10,13 @@ from pathlib import Path
 from tapetrain.base import console, gates
 from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
-from tapetrain.builtin.rules import rule
-from tapetrain.metrics import judgement
+from tapetrain.baselines import kinds, verdict
 from tapetrain.metrics.scorer import Values
 from tapetrain.serving.answers import batches_of_answers, load
 from tapetrain.serving.finding_arrays import find_data
 from tapetrain.serving.labels import Threshold, choose_thresholds, describe_thresholds
 from tapetrain.serving.manifest import Manifest, find_version
-from tapetrain.serving.scoring import LabelScorer, RuleScorer
+from tapetrain.serving.scoring import BaselineScorer, LabelScorer
 from tapetrain.settings import Settings
 
 
@@ -39,24 +38,24 @@ def run(
     losses = LossSums(manifest.heads, manifest.losses)
     trained = [name for name in model.outputs if name not in manifest.other_outputs]
     scorer = LabelScorer(manifest.heads, trained, examples.labels, thresholds, strict=True)
-    rules = RuleScorer(manifest.heads, rule.read(version), examples)
-    with closing(batches_of_answers(model, manifest, examples, settings.batch_size, settings.scratch_dir)) as batches:
+    baselines = BaselineScorer(manifest.heads, kinds.read(version), examples)
+    with closing(batches_of_answers(model, manifest, examples, settings.batch_size)) as batches:
         for answer in chain.from_iterable(batches):
             scorer.add(answer)
             losses.add(answer)
-            rules.add(answer)
+            baselines.add(answer)
     values = losses.values(name_heads=len(trained) > 1) | scorer.values()
-    standings = rules.standings()
+    scorecards = baselines.scorecards()
     if as_json:
-        baselines = {name: standing.as_json() for name, standing in standings.items()}
-        print(json.dumps(values | ({"baselines": baselines} if baselines else {}), indent=2))
+        by_head = {name: scorecard.as_json() for name, scorecard in scorecards.items()}
+        print(json.dumps(values | ({"baselines": by_head} if by_head else {}), indent=2))
     else:
         title = f"Scored {console.counted(len(examples), 'example')} of {path}{describe_thresholds(thresholds)}"
         console.table(title, {name: _figure(value) for name, value in values.items()})
-        for name, standing in standings.items():
-            subject = judgement.subject_of(name, len(manifest.heads))
-            console.table(f"{subject} beside the simple rules", judgement.rows(standing))
-            console.say(judgement.judge(standing, subject, "scored").headline)
+        for name, scorecard in scorecards.items():
+            subject = verdict.subject_of(name, len(manifest.heads))
+            console.table(f"{subject} beside the baselines", verdict.rows(scorecard))
+            console.say(verdict.judge(scorecard, subject, "scored").headline)
     _enforce(settings.all_gates, values)
 
 

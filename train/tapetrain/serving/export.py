@@ -18,7 +18,7 @@ from tapetrain.base.folders import replacing
 from tapetrain.base.inputs import by_column, column_inputs, served_names
 from tapetrain.base.job_files import KERAS_FILE, MODEL_VERSION
 from tapetrain.base.runtime import keras, tf
-from tapetrain.builtin.rules import rule
+from tapetrain.baselines import kinds
 from tapetrain.data.holdout import trained
 from tapetrain.data.windows import Windows
 from tapetrain.kernels import cudnn, portable
@@ -135,7 +135,7 @@ class Exporter:
         self,
         thresholds: dict[str, float] | None = None,
         losses: dict[str, StoredLoss] | None = None,
-        rules: rule.Rules | None = None,
+        baselines: kinds.Baselines | None = None,
     ) -> Path:
         self.manifest.thresholds, self.manifest.losses = thresholds or {}, losses or {}
         final = self.folder / MODEL_VERSION
@@ -145,8 +145,8 @@ class Exporter:
                 raise JobError(
                     "The trained model's outputs are not finite, so it is not exported. Lower learning_rate."
                 )
-            if rules:
-                rule.write(rules, self._staged)
+            if baselines:
+                kinds.write(baselines, self._staged)
             shutil.rmtree(self._previous, ignore_errors=True)
             with suppress(FileNotFoundError):
                 final.rename(self._previous)

@@ -66,13 +66,14 @@ def _open_arrays(
     if needs_labels:
         _check_labelled(archives[0], manifest, labels)
     ids = None if id_key is None else _id_key(archives[0], id_key)
-    ties = _ties(archives[0], manifest.windows)
+    series_keys = _series_keys(archives[0], manifest.windows)
     try:
-        found = _open(archives, inputs, labels, ids, ties, manifest)
+        found = _open(archives, inputs, labels, ids, series_keys, manifest)
     except InputError as error:
         if not labels or label_keys or needs_labels:
             raise
-        found = _open(archives, inputs, {}, ids, ties, manifest)  # If the inputs or the ids are at fault, this says so.
+        # If the inputs or the ids are at fault, this says so.
+        found = _open(archives, inputs, {}, ids, series_keys, manifest)
         console.warn(f"The labels are not used. {error}")
     return found
 
@@ -97,7 +98,7 @@ def _as_examples(
     return found
 
 
-def _ties(source: Source, windows: Windows | None) -> tuple[str | None, ...]:
+def _series_keys(source: Source, windows: Windows | None) -> tuple[str | None, ...]:
     """The keys of the groups and the times. Without them, a file is one series in the order of its rows."""
     keys = (windows.group_key, windows.time_key) if windows else (None, None)
     return tuple(key and _first_held(source, [key]) for key in keys)
@@ -107,9 +108,10 @@ def _in_windows(found: FoundData, examples: Examples) -> FoundData:
     assert examples.cut
     ids = found.ids and examples.cut.at_the_end(found.ids)
     if examples.cut.runs.order is not None:  # The rows are then read at random.
-        ties = (column.stored for column in (ids, examples.groups, examples.times) if column)
-        columns = list(dict.fromkeys([*examples.stored, *ties]))
-        staging.stage(staging.Plan.of(columns, read_by_row=columns), None, ())
+        others = (column.stored for column in (ids, examples.groups, examples.times) if column)
+        columns = list(dict.fromkeys([*examples.stored, *others]))
+        staged = staging.stage(staging.Plan.of(columns, read_by_row=columns))
+        return FoundData(examples.staged(staged), ids and ids.staged(staged))
     return FoundData(examples, ids)
 
 
@@ -192,12 +194,13 @@ def _open(
     inputs: dict[str, str],
     labels: dict[str, str],
     ids: str | None,
-    ties: tuple[str | None, ...],
+    series_keys: tuple[str | None, ...],
     manifest: Manifest,
 ) -> FoundData:
     beside_inputs = (*labels.values(), *([] if ids is None else [ids]))  # Ids are read as labels are.
     names = [manifest.column_names.get(name) for name in (*inputs, *labels)]
-    opened = open_examples(SplitFiles(archives, Keys(tuple(inputs.values()), beside_inputs, None, *ties)), names=names)
+    keys = Keys(tuple(inputs.values()), beside_inputs, None, *series_keys)
+    opened = open_examples(SplitFiles(archives, keys), names=names)
     by_key = {column.key: column for column in opened.columns}
     examples = replace(
         opened,

@@ -42,7 +42,7 @@ def open_table(
         taken = {bundle.key for bundle in (*inputs, *labels.values(), *ties.values())}
         ids = [Bundle(unused_name(name, taken), (TableColumn(name, "id", "string"),))]
     try:
-        conversion = Conversion(sources, [*inputs, *labels.values(), *ties.values(), *ids], settings.scratch_dir, ALONE)
+        conversion = Conversion(sources, [*inputs, *labels.values(), *ties.values(), *ids], ALONE)
     except InputError as error:
         if not labels or settings.label_keys or needs_labels:
             raise

@@ -19,10 +19,10 @@ def is_the_default(manifest: Manifest) -> bool:
     return bool(windows and windows.horizon and (is_of_a_table or windows.time_key or windows.group_key))
 
 
-def by_step(table: Iterable[Arrays], examples: Examples, windows: Windows, scratch_dir: str | None) -> Iterator[Arrays]:
+def by_step(table: Iterable[Arrays], examples: Examples, windows: Windows) -> Iterator[Arrays]:
     """Turn the outputs for each series' last window into a row for each step ahead."""
     horizon, cut, done = windows.horizon, examples.cut, 0
-    groups = Scanned(examples.groups.scan(scratch_dir), range(len(examples))) if examples.groups else None
+    groups = Scanned(examples.groups.scan(), range(len(examples))) if examples.groups else None
     times = _next_times(examples, horizon)
     for outputs in table:
         rows = done + np.arange(len(next(iter(outputs.values()))))

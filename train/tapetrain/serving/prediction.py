@@ -61,16 +61,14 @@ def run(
     trained = [name for name in model.outputs if name not in manifest.other_outputs]
     scorer = LabelScorer(manifest.heads, trained, examples.labels, thresholds, strict=False)
     try:
-        with closing(
-            batches_of_answers(model, manifest, examples, settings.batch_size, settings.scratch_dir)
-        ) as batches:
+        with closing(batches_of_answers(model, manifest, examples, settings.batch_size)) as batches:
             outputs = _warning_of_nan(_in_order(batches, scorer))
             rows = (with_labels(some, manifest.heads, thresholds) for some in outputs)
-            table = _with_ids(rows, ids, settings.scratch_dir) if ids else rows
+            table = _with_ids(rows, ids) if ids else rows
             if future and manifest.windows:
-                table = forecasting.by_step(table, examples, manifest.windows, settings.scratch_dir)
+                table = forecasting.by_step(table, examples, manifest.windows)
             if format == "npz":
-                written = write_npz(output, table, settings.scratch_dir)
+                written = write_npz(output, table)
             else:
                 written = (write_csv if format == "csv" else write_parquet)(output, table, manifest.last_axes)
     except OSError as error:
@@ -114,11 +112,11 @@ def _warning_of_nan(table: Iterable[Arrays]) -> Iterator[Arrays]:
         )
 
 
-def _with_ids(table: Iterable[Arrays], ids: Column, scratch_dir: str | None) -> Iterator[Arrays]:
+def _with_ids(table: Iterable[Arrays], ids: Column) -> Iterator[Arrays]:
     # Each shard's text has a width of its own, and the column's type holds them all.
     is_whole = all(piece.dtype.kind in "biu" for piece in ids.stored.pieces)
     dtype = np.dtype(np.uint64) if is_whole and ids.dtype.kind == "f" else ids.dtype  # Of int64 and uint64.
-    exact = (_exactly(chunk, dtype, ids) for chunk in ids.scan(scratch_dir))
+    exact = (_exactly(chunk, dtype, ids) for chunk in ids.scan())
     scanned, done = Scanned(exact, range(len(ids))), 0
     for arrays in table:
         rows = done + np.arange(len(next(iter(arrays.values()))))

@@ -8,12 +8,12 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
-from tapetrain.builtin.rules import contest
-from tapetrain.builtin.rules.rule import Rules
+from tapetrain.baselines import comparing
+from tapetrain.baselines.kinds import Baselines
+from tapetrain.baselines.scorecard import Scorecard
 from tapetrain.data.examples import Examples
 from tapetrain.metrics import scores
 from tapetrain.metrics.scorer import Scorer, Values
-from tapetrain.metrics.standings import Standing
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.answers import Answer
 from tapetrain.serving.labels import Thresholds, comparable_scores, is_positive
@@ -84,13 +84,13 @@ def _targets(head: Head, labels: np.ndarray, count: int) -> np.ndarray:
     return targets.reshape(count) if head.indexed else targets.reshape(count, head.units)
 
 
-class RuleScorer:
-    """Scores the simple rules that an export holds beside its model, on evenly spaced examples."""
+class BaselineScorer:
+    """Scores the baselines that an export holds beside its model, on evenly spaced examples."""
 
-    def __init__(self, heads: Mapping[str, Head], rules: Rules, examples: Examples) -> None:
-        self._heads = {name: heads[name] for name in rules if name in examples.labels}
-        self._rules, self._parts = rules, {name: list[Arrays]() for name in self._heads}
-        self._every = math.ceil(len(examples) / contest.most_examples(examples, self._heads)) if self._heads else 1
+    def __init__(self, heads: Mapping[str, Head], baselines: Baselines, examples: Examples) -> None:
+        self._heads = {name: heads[name] for name in baselines if name in examples.labels}
+        self._baselines, self._parts = baselines, {name: list[Arrays]() for name in self._heads}
+        self._every = math.ceil(len(examples) / comparing.most_examples(examples, self._heads)) if self._heads else 1
 
     def add(self, answer: Answer) -> None:
         taken = answer.rows % self._every == 0
@@ -99,13 +99,13 @@ class RuleScorer:
             predictions = comparable_scores(head, answer.outputs[name][taken]).reshape(-1, head.units)
             targets = _targets(head, answer.labels[name][taken], len(predictions))
             counted = answer.masks[name][taken] if name in answer.masks else True
-            rules, rows = self._rules[name], answer.rows[taken]
-            self._parts[name].append(contest.entries(head, rules, rows, inputs, targets, predictions, counted))
+            baselines, rows = self._baselines[name], answer.rows[taken]
+            self._parts[name].append(comparing.entries(head, baselines, rows, inputs, targets, predictions, counted))
 
-    def standings(self) -> dict[str, Standing]:
+    def scorecards(self) -> dict[str, Scorecard]:
         found = {}
         for name, parts in self._parts.items():
             entries = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-            if standing := contest.standing(self._heads[name], self._rules[name], entries, None):
-                found[name] = standing
+            if scorecard := comparing.scorecard(self._heads[name], self._baselines[name], entries, None):
+                found[name] = scorecard
         return found

@@ -18,6 +18,7 @@ from tapetrain.base.folders import replacing
 from tapetrain.formats.members import CHUNK_BYTES
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.csv_text import CsvText, column_names
+from tapetrain.storage import scratch
 
 _OTHER_FORMATS = {
     *("tsv", "txt", "json", "jsonl", "ndjson", "yaml", "yml", "xml", "html", "md", "xls", "xlsx", "ods"),
@@ -72,14 +73,14 @@ class GrowingArray:
                 member.write(self._file.read(min(CHUNK_BYTES, size - done)))
 
 
-def write_npz(path: Path, answers: Iterable[Arrays], scratch_dir: str | None) -> dict[str, str]:
+def write_npz(path: Path, answers: Iterable[Arrays]) -> dict[str, str]:
     """Write the rows as an .npz, and return a description of each member."""
     with _opened(path) as file, ExitStack() as files:
         target: Any = file
-        folder: Path | str | None = path.resolve().parent
+        folder = path.resolve().parent
         if _is_stream(path):
             # Without seek and tell, which /dev/null answers wrongly, zipfile writes from front to back.
-            target, folder = SimpleNamespace(write=file.write, flush=file.flush), scratch_dir
+            target, folder = SimpleNamespace(write=file.write, flush=file.flush), scratch.folder()
         arrays: dict[str, GrowingArray] = defaultdict(
             lambda: GrowingArray(files.enter_context(tempfile.TemporaryFile(dir=folder)))
         )

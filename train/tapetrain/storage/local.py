@@ -2,11 +2,9 @@
 
 import io
 import os
-import tempfile
-import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import BinaryIO
@@ -75,23 +73,6 @@ class LocalFile:
             raise JobError(f"Cannot read {self.path} any more: {error.strerror}.") from None
         if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version):
             raise JobError(f"{self.path} changed while the job was reading it. Keep data unchanged during a run.")
-
-
-class Scratch(LocalFile):
-    """A file with no name: the system frees it when the job ends, even by SIGKILL."""
-
-    def __init__(self, folder: Path | str | None, size: int) -> None:
-        self.path, self.size, self.version = Path(folder or tempfile.gettempdir()), size, ""
-        self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self.close = weakref.finalize(self, self.file.close)
-
-    def write(self, offset: int, content: bytes) -> None:
-        done = 0
-        while done < len(content):
-            done += os.pwrite(self.file.fileno(), memoryview(content)[done:], offset + done)
-
-    def _descriptor(self) -> AbstractContextManager[int]:  # type: ignore[override]
-        return nullcontext(self.file.fileno())
 
 
 class _PrefetchingReader(io.BufferedReader):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import pairwise
 from typing import TypeVar
 
@@ -17,9 +18,9 @@ def in_threads(function: Callable[[T], R], items: Sequence[T], threads: int = MO
     """Map a function over items in threads. Each call has its own threads, so `function` may call this too."""
     if min(len(items), threads) < 2:
         return list(map(function, items))
-    pool = ThreadPoolExecutor(threads)
+    pool, context = ThreadPoolExecutor(threads), copy_context()
     try:
-        return list(pool.map(function, items))
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # An error or a signal must not wait for the rest.
 

@@ -9,27 +9,19 @@ import numpy as np
 from tapetrain.base.job_files import checksum
 from tapetrain.base.runtime import keras, tf
 from tapetrain.checkpoints.identity import Config, HeadIdentity, ModelIdentity
-from tapetrain.metrics.scorer import Scorer
 from tapetrain.program.network import Network
 from tapetrain.program.served_model import ServedModel
 from tapetrain.program.trials import is_coarse, trial
-from tapetrain.training.hooks import BestEpoch
 from tapetrain.training.optimizers import Choice
 from tapetrain.training.steps.learner import Learner
+from tapetrain.training.trainer import Trainer
 
 # Values that Keras makes up, and that depend on what else the process has built.
 _NOT_DESCRIPTIVE = ("name", "seed")
 
 
-def identity_of(
-    learner: Learner,
-    served: ServedModel,
-    scorer: Scorer,
-    best: BestEpoch,
-    choice: Choice,
-    batch_size: int,
-    file: Path | None,
-) -> ModelIdentity:
+def identity_of(trainer: Trainer, served: ServedModel, choice: Choice, file: Path | None) -> ModelIdentity:
+    learner, scorer, best = trainer.learner, trainer.scorer, trainer.best
     model, objective, layers = served.model, learner.program.objective, learner.layers[1:]
     losses, heads = objective.losses if objective else {}, {}
     for name, head in scorer.heads.items():
@@ -37,7 +29,7 @@ def identity_of(
         heads[name] = HeadIdentity(task=head.task, loss=loss, weight=weight, classes=list(head.classes))
     optimizer = _plain_values(choice.describe(learner.update.optimizers))
     return ModelIdentity(
-        batch_size=batch_size,
+        batch_size=trainer.runner.batching.batch_size,
         monitor=best.monitor,
         keep=best.keep,
         decay_steps=choice.schedule.decay_steps,
@@ -49,7 +41,7 @@ def identity_of(
         heads=heads,
         loss_configs={name: _config_of(losses[name].keras_loss) if name in losses else {} for name in heads},
         optimizer={key: value for key, value in optimizer.items() if not key.startswith("name ")},
-        behaviour={} if learner.program.built_in else _behaviour(learner, served.network),
+        behaviour={} if learner.program.handling.has_known_code else _behaviour(learner, served.network),
         coarse=is_coarse(model),
     )
 

@@ -51,7 +51,8 @@ class ModelFacts:
     layer_types: tuple[str, ...]
     parameters: int  # The trainable ones.
     state_bytes: int  # Of the weights and the optimizer's variables.
-    built_in: bool = False
+    has_known_code: bool = False
+    may_lower_precision: bool = False
     stock_layers: bool = True  # Whether all are Keras's own.
     own_train_step: bool = False
     is_float32: bool = True
@@ -85,7 +86,7 @@ class ExecutionPlan:
     pack_bytes: int
     native_kernels: bool  # Whether what XLA does not compile runs on the CPU's kernels.
     recurrent: tuple[tuple[str, str], ...]  # Each LSTM's and GRU's name, and what it runs on.
-    bfloat16: bool  # Whether a built-in model's convolutions compute in it.
+    bfloat16: bool  # Whether the convolutions compute in it.
     counts_in_background: bool  # Whether the host counts one call's results while the next one runs.
 
 
@@ -94,7 +95,7 @@ def plan_execution(hardware: Hardware, model: ModelFacts, work: Workload, settin
     xla: Literal["none", "usual", "all"] = "all" if settings.xla == "true" else "none"
     if settings.xla == "auto" and (_repays_on_a_gpu(model, work, settings) if gpu else _repays_on_a_cpu(model, work)):
         xla = "usual"
-    may_choose_precision = settings.precision == "auto" and model.built_in and model.is_float32
+    may_choose_precision = settings.precision == "auto" and model.may_lower_precision and model.is_float32
     return ExecutionPlan(
         xla=xla,
         pack_bytes=_pack_bytes(hardware, work),
@@ -138,7 +139,7 @@ def syncs_batch_norm(hardware: Hardware, batching: Batching, on_one_host: bool, 
 def would_gain_from_bfloat16(hardware: Hardware, model: ModelFacts, batching: Batching) -> bool:
     """Whether to tell the user of mixed_bfloat16. A job never changes the numbers of a user's model unasked."""
     is_large = batching.largest_micro_batch * model.activations.values >= _VALUES_THAT_GAIN_FROM_16_BITS
-    is_candidate = model.is_float32 and not model.built_in and not model.has_recurrence
+    is_candidate = model.is_float32 and not model.may_lower_precision and not model.has_recurrence
     return bool(hardware.gpu and hardware.gpu.has_bfloat16) and is_candidate and is_large
 
 
@@ -153,7 +154,7 @@ def _repays_on_a_cpu(model: ModelFacts, work: Workload) -> bool:
     is_plain = work.training and work.shapes == "one" and work.passes == 1 and batching.even and batching.replicas == 1
     is_slower = model.own_train_step or model.has_recurrence or model.has_layer(*_FASTER_WITHOUT_XLA_ON_A_CPU)
     # A user's own code may look tokens up where they are not checked, or in numbers that would make a gradient dense.
-    has_own_lookups = model.has_layer("Embedding") and not (model.built_in or model.stock_layers)
+    has_own_lookups = model.has_layer("Embedding") and not (model.has_known_code or model.stock_layers)
     return is_long and is_plain and not (is_slower or has_own_lookups or model.reads_text)
 
 

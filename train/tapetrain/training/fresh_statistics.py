@@ -21,13 +21,13 @@ _MOST_EXAMPLES, _MOST_BYTES, _PARTS = 1024, 2**24, 4
 
 
 class FreshStatistics:
-    """A built-in model is validated and exported with fresh statistics. Training goes on with the moving averages."""
+    """With `replaces`, validation and the export get fresh statistics. Training goes on with the moving averages."""
 
-    def __init__(self, learner: Learner, loader: Loader) -> None:
+    def __init__(self, learner: Learner, loader: Loader, replaces: bool) -> None:
         self._learner, self._loader, self._program = learner, loader, learner.program
         self._layers = training_batch_norms(learner.layers) if learner.program.objective else []
         self._variables = [moving for layer in self._layers for moving in (layer.moving_mean, layer.moving_variance)]
-        self._replaces = learner.program.built_in and bool(self._layers)
+        self._replaces = replaces and bool(self._layers)
         if self._replaces:  # Read now, so that a job that is stopped can export without its data.
             _ = self._sample
 

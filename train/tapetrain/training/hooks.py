@@ -89,13 +89,12 @@ class BestEpoch(Hook):
         weights: Callable[[], list[np.ndarray]],
         settings: Settings,
         known: Directions,
-        keeps_best: bool,
-        first_epoch: int = 0,
+        keep: str,
+        first_epoch: int,
+        least_gain: float,
     ) -> None:
-        """`keeps_best` is the default of the setting `keep`. Patience counts from `first_epoch` at the earliest."""
-        self.first_epoch, self.is_asked_for = first_epoch, settings.keep is not None
-        self.least_gain = 0.0  # The share of the first weights' error that an epoch must remove to beat them.
-        self.keep = settings.keep or ("best" if keeps_best else "last")
+        """Patience counts from `first_epoch` at the earliest. An epoch must beat epoch 0 by the share `least_gain`."""
+        self.keep, self.first_epoch, self._least_gain = keep, first_epoch, least_gain
         losses = [name for name in ("val_loss", "loss") if name in known]
         self.monitor = monitor = settings.monitor or next(iter(losses), None)
         self.decides = self.keep == "best" or settings.patience is not None or settings.lr_schedule == "plateau"
@@ -124,7 +123,7 @@ class BestEpoch(Hook):
     def improves(self, record: dict[str, Any], best: dict[str, Any] | None) -> bool:
         value, other = record.get(self.monitor or ""), best[self.monitor or ""] if best else None
         if best and not best["epoch"] and other and not self.higher_is_better:
-            other -= self.least_gain * abs(other)
+            other -= self._least_gain * abs(other)
         return value is not None and (other is None or (value > other if self.higher_is_better else value < other))
 
     def on_epoch_end(self, state: TrainState, logs: dict[str, Any]) -> None:

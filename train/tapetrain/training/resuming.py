@@ -12,11 +12,18 @@ from tapetrain.training import optimizers
 from tapetrain.training.trainer import Trainer
 
 
-def resume(trainer: Trainer, description: RunDescription, saved: Checkpoint, folder: Path, continuing: bool) -> None:
+def resume(
+    trainer: Trainer,
+    description: RunDescription,
+    saved: Checkpoint,
+    folder: Path,
+    choice: optimizers.Choice,
+    settings: Settings,
+) -> None:
     was, now = saved.run.model, description.model
     new_stage = saved.run.stage != description.stage
     compared = was.model_copy(update={"decay_steps": now.decay_steps}) if new_stage else was
-    identity.check_same_model(compared, now, folder, continuing)
+    identity.check_same_model(compared, now, folder, continuing=settings.resume == "continue")
     state, variables = saved.state, saved.variables
     if was.optimizer.get("learning_rate") != now.optimizer.get("learning_rate"):
         variables = variables | {"learning_rate": []}
@@ -27,9 +34,10 @@ def resume(trainer: Trainer, description: RunDescription, saved: Checkpoint, fol
         state = state.model_copy(update={"begun": (-1, -1)})
         state.start_next_epoch(trainer.scorer.empty())
     trainer.restore(replace(saved, state=state, variables=variables))
+    _check_goes_on_learning(trainer, description, saved.run, choice, settings)
 
 
-def check_goes_on_learning(
+def _check_goes_on_learning(
     trainer: Trainer, now: RunDescription, was: RunDescription, choice: optimizers.Choice, settings: Settings
 ) -> None:
     """Refuse a resume whose new settings would change no weight, and yet stand in the results."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from tapetrain.metrics.scorer import Scorer, Values
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.program.network import recurrent_states
 from tapetrain.training.checkpointing import Checkpointing
-from tapetrain.training.fresh_statistics import FreshStatistics
+from tapetrain.training.exported_weights import ExportedWeights
 from tapetrain.training.hooks import BestEpoch, DivergenceGuard, Hook
 from tapetrain.training.runner import Listener, Runner
 from tapetrain.training.steps.learner import Learner
@@ -32,27 +32,20 @@ class Trainer:
     runner: Runner
     scorer: Scorer
     best: BestEpoch
+    exported: ExportedWeights
     hooks: list[Hook]  # Those that the settings ask for.
     validation: Examples | None
     epochs: int
     cluster: Cluster
+    copies_stay_on_device: bool
 
     def __post_init__(self) -> None:
         self.model, self.state = self.learner.program.model, TrainState(sums=self.scorer.empty())
-        self._statistics = FreshStatistics(self.learner, self.runner.loader)
-        self._validates_averages = self.learner.program.built_in and self.learner.averages_weights
-        self._left_by_callbacks = False  # Whether one of them chose other weights once training had ended.
 
-    def compete_with(self, weights: list[np.ndarray]) -> None:
-        """Validate these weights as those of epoch 0. They are exported unless an epoch does better."""
-        if not (self.validation and self.best.keep == "best"):
-            return
-        with variables.preserving(self.model.weights):
-            variables.assign(self.model.weights, weights)
-            values, sums = self.evaluate("validation", self.validation)
-        if values.get(self.best.monitor or "") is not None:
-            self.state.start = self.cluster.gather({"epoch": 0, **values})[0]
-            self.state.best_sums, self.state.best_weights = sums, weights
+    def compete_with(self, weights: list[np.ndarray] | None) -> None:
+        if weights:
+            self.exported.compete_with(weights, self.state, self._evaluate_split, self.best.monitor or "")
+            self.state.start = self.cluster.gather(self.state.start)[0]  # The first host's, so that all choose alike.
 
     @cudnn.with_any_mask()
     def train(self, saving: Checkpointing, listeners: Sequence[Hook] = ()) -> None:
@@ -71,37 +64,19 @@ class Trainer:
             except signals.Stopped:
                 self.learner.use_averaged_weights()
                 raise
-            self.learner.use_averaged_weights()
-            before = variables.values_of(self.model.weights) if self.hooks else []
-            for hook in hooks:
-                hook.after_training(state)
-            after = variables.values_of(self.model.weights) if self.hooks else []
-            self._left_by_callbacks = not all(map(np.array_equal, before, after))
+            self.exported.end_training(state, self.hooks)
 
-    def choose_weights(self, stopped: bool = False) -> tuple[dict[str, Any], MetricSums | None]:
-        """Put the weights to export into the model. If they ended an epoch, give its metrics and their sums."""
-        state = self.state
-        sums: MetricSums | None
-        restored = [epoch for hook in self.hooks if not stopped and (epoch := hook.restored_epoch())]
-        is_overruled = self._left_by_callbacks and not self.best.is_asked_for and restored != [state.best_epoch]
-        if self.best.keep == "best" and state.best_record and not is_overruled:
-            variables.assign(self.model.weights, state.best_weights)
-            record, sums = state.best_record, state.best_sums
-            if not (state.best_epoch or stopped):
-                record = {"epoch": 0} | self.evaluate("train", self.runner.loader.examples)[0] | record
-        elif state.step_in_epoch or not state.epoch:
-            record, sums = {}, None
-        else:
-            record, sums = state.history[(restored or [state.epoch])[-1] - 1], state.last_sums
-        self._statistics.for_export()
-        if not stopped and self.cluster.is_first:
-            self._statistics.warn_if_stale(state.history[0].get("loss"))
-        is_unvalidated_average = self.learner.averages_weights and not self._validates_averages
-        changed = is_unvalidated_average or any(hook.changes_weights for hook in self.hooks)
-        if changed and self.validation and not stopped:
-            values, sums = self.evaluate("validation", self.validation)
-            record = record | values
-        return record, sums
+    def choose_weights(self) -> tuple[dict[str, Any], MetricSums | None]:
+        """Put the weights to export into the model, and give their metrics and the sums of those."""
+        chosen = self.exported.choose(self.state, self.hooks, self._evaluate_split)
+        if self.cluster.is_first:
+            self.exported.warn_if_statistics_are_stale(self.state)
+        return chosen
+
+    def _evaluate_split(self, split: str) -> tuple[Values, MetricSums]:
+        return self.evaluate(
+            split, self.validation if split == "validation" and self.validation else self.runner.loader.examples
+        )
 
     @cudnn.with_any_mask()
     def evaluate(self, split: str, examples: Examples) -> tuple[Values, MetricSums]:
@@ -179,10 +154,7 @@ class Trainer:
             listeners = [
                 (partial(hook.on_test_step_begin, state), partial(hook.on_test_step, state)) for hook in self.hooks
             ]
-            with (
-                self.learner.averaged() if self._validates_averages else nullcontext(),
-                self._statistics.for_validation(),
-            ):
+            with self.exported.for_validation():
                 sums, as_under_fit = self._validated(self.validation, listeners)
             for hook in hooks:
                 hook.on_test_end(state, as_under_fit)

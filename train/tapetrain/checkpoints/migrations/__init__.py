@@ -2,9 +2,9 @@
 
 from tapetrain.base.snapshot import Snapshot
 from tapetrain.checkpoints.migrations import version_1, version_2
-from tapetrain.checkpoints.migrations.version_2 import built_in_model, holdout
+from tapetrain.checkpoints.migrations.version_2 import architecture_of, findings_of
 
-__all__ = ["FORMAT_VERSION", "built_in_model", "holdout", "upgraded"]
+__all__ = ["FORMAT_VERSION", "architecture_of", "findings_of", "upgraded"]
 
 _UPGRADES = (version_1.upgraded, version_2.upgraded)  # Each gives the next version.
 FORMAT_VERSION = len(_UPGRADES) + 1

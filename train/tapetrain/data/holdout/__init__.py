@@ -1,1 +1,1 @@
-"""The holdout: which training examples become validation data, so that the two sides share nothing."""
+"""The holdout: which training examples become validation data, so that the two splits share nothing."""

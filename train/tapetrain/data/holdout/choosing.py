@@ -1,4 +1,4 @@
-"""Choose the holdout, by what ties the examples together: their series, their groups, their times or their copies."""
+"""Choose the holdout, by what makes examples alike: their series, their groups, their times or their copies."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from tapetrain.base.console import counted
 from tapetrain.base.errors import InputError
 from tapetrain.data.holdout import overlaps
-from tapetrain.data.holdout.sides import GAP, KEPT, Holdout, held_in_blocks, is_held
+from tapetrain.data.holdout.assignment import GAP, KEPT, Holdout, held_in_blocks, is_held
 from tapetrain.data.holdout.strata import find_strata
 from tapetrain.data.holdout.stretches import Stretches, Timeline
 from tapetrain.data.holdout.survey import Survey
@@ -21,11 +21,11 @@ from tapetrain.formats.columns import Share
 
 _MOST_SORTED = 2**20  # Of more times than this, evenly spaced ones give the quantile.
 _MOST_COMPARED = 2**22  # Hashes at once.
-Sides = tuple[np.ndarray, list[str]]  # Each example's side, and what the plan says of them.
+Assignment = tuple[np.ndarray, list[str]]  # Each example's split, and what the plan says of them.
 
 
 class CannotSpare(InputError):
-    """No holdout of the size asked for leaves examples on both sides."""
+    """No holdout of the size asked for leaves examples in both splits."""
 
 
 @dataclass
@@ -39,52 +39,52 @@ class Chooser:
     def __post_init__(self) -> None:
         self.examples, self.per_row = self.survey.examples, self.survey.per_row
         # Small columns are read whole by every host that has them.
-        self._unshared = self.per_row if self.examples.shards else PerRow(self.per_row.rows, self.per_row.scratch_dir)
+        self._unshared = self.per_row if self.examples.shards else PerRow(self.per_row.rows)
         self._strata = find_strata(self.examples, self.statistics.labels, self.per_row)
 
     def holdout(self) -> Holdout:
         examples = self.examples
         if timeline := self._timeline():
-            sides, notes = self._by_stretches(timeline)
+            assigned, notes = self._by_stretches(timeline)
         elif examples.groups or examples.times:
-            sides, notes = self._by_groups() if examples.groups else self._by_time()
-            self._leave_out_copies(sides)
+            assigned, notes = self._by_groups() if examples.groups else self._by_time()
+            self._leave_out_copies(assigned)
         else:
-            sides, notes = self._by_examples()
+            assigned, notes = self._by_examples()
         if self.trained and self.survey.has_copies_to_separate:
             for chunk in self.per_row.chunks():
-                sides[chunk][is_held(sides[chunk]) & self.trained.has(self.survey.contents[chunk])] = GAP
+                assigned[chunk][is_held(assigned[chunk]) & self.trained.has(self.survey.contents[chunk])] = GAP
             notes.append("none that the earlier run trained on")
-        holdout = Holdout.of(sides, notes)
+        holdout = Holdout.of(assigned, notes)
         kept, held = len(holdout.kept_rows), len(holdout.held_rows)
         if not (kept and held):
             raise CannotSpare(
-                f"validation_split={self.fraction} of {len(examples):,} examples leaves one side empty"
-                + self._why_one_side_is_empty(bool(timeline))
+                f"validation_split={self.fraction} of {len(examples):,} examples leaves one split empty"
+                + self._why_one_split_is_empty(bool(timeline))
             )
         if gap := len(examples) - kept - held:
-            holdout.notes.append(f"{counted(gap, 'example')} left out to keep the sides apart")
+            holdout.notes.append(f"{counted(gap, 'example')} left out to keep the splits apart")
         return holdout
 
-    def _why_one_side_is_empty(self, by_stretches: bool) -> str:
+    def _why_one_split_is_empty(self, by_stretches: bool) -> str:
         if self.trained:
             return ": none may be held out that the model has been trained on. Give new examples as validation data."
         if by_stretches:
             return ": no training window may share a row with a held-out one. Change it, or use shorter windows."
-        if tie := self.examples.groups or self.examples.times:
-            return f": examples with one value of {tie.key!r} stay on one side. Give validation data."
+        if column := self.examples.groups or self.examples.times:
+            return f": examples with one value of {column.key!r} stay in one split. Give validation data."
         return ". Change it, or give validation data."
 
-    def _by_examples(self) -> Sides:
+    def _by_examples(self) -> Assignment:
         if self.survey.has_copies_to_separate:
-            notes = ["copies of an example are on one side"] if self.survey.repeated_share else []
+            notes = ["copies of an example are in one split"] if self.survey.repeated_share else []
             return self._by_units(self.survey.contents, self.trained), notes
         numbers = self.per_row.zeros(np.uint64)
         for chunk in self.per_row.chunks():
             numbers[chunk] = mixed(np.arange(chunk.start, chunk.stop))
         return self._by_units(numbers, None), []
 
-    def _by_groups(self) -> Sides:
+    def _by_groups(self) -> Assignment:
         examples = self.examples
         assert examples.groups
         groups = read_groups(examples.groups, self._unshared)
@@ -99,54 +99,57 @@ class Chooser:
                 return np.where(late, held_in_blocks(groups), KEPT), [note]
         return self._by_units(groups, self.trained), [note]
 
-    def _by_time(self) -> Sides:
+    def _by_time(self) -> Assignment:
         assert self.examples.times
-        times, sides = self._times(), self.per_row.zeros(np.uint8)
+        times, assigned = self._times(), self.per_row.zeros(np.uint8)
         late = self._latest(times)
         # Neighbours in time are alike, so a block is a tenth of the late ones.
         step = -(-len(times) // _MOST_SORTED)
         borders = np.quantile(np.append(times[::step][late[::step]], times.max()), np.arange(1, 10) / 10)
         for chunk in self.per_row.chunks():
-            sides[chunk] = np.where(late[chunk], 1 + np.searchsorted(borders, times[chunk]), KEPT)
-        return sides, [f"the latest by {self.examples.times.key!r}"]
+            assigned[chunk] = np.where(late[chunk], 1 + np.searchsorted(borders, times[chunk]), KEPT)
+        return assigned, [f"the latest by {self.examples.times.key!r}"]
 
-    def _by_stretches(self, timeline: Timeline) -> Sides:
+    def _by_stretches(self, timeline: Timeline) -> Assignment:
         examples, labels = self.examples, self.per_row.zeros(np.uint64)
         for column in examples.labels.values():
-            for start, chunk in column.scan_share(self.per_row.scratch_dir, Share()):
+            for start, chunk in column.scan_share(Share()):
                 labels[start : start + len(chunk)] += hashes_of(chunk)
         self._unshared.added_up(labels)
         late = self._latest(self._times()) if examples.times else None
         facts = self.survey.contents, self._strata, labels, late
-        sides, notes = Stretches(timeline, self.per_row, *facts, self.trained, self.fraction, self.seed).choose()
+        assigned, notes = Stretches(timeline, self.per_row, *facts, self.trained, self.fraction, self.seed).choose()
         notes[0] += f", by {examples.times.key!r}" if examples.times else ""
-        return sides, notes if examples.windowed else ["the examples are windows that overlap", *notes]
+        return assigned, notes if examples.windowed else ["the examples are windows that overlap", *notes]
 
     def _by_units(self, units: np.ndarray, trained: Trained | None) -> np.ndarray:
-        chunks, sides = list(self.per_row.chunks()), self.per_row.zeros(np.uint8)
+        chunks, assigned = list(self.per_row.chunks()), self.per_row.zeros(np.uint8)
         barred = trained.has if trained else lambda hashes: np.zeros(len(hashes), bool)
         facts = ((units[chunk], self._strata[chunk], barred(units[chunk])) for chunk in chunks)
         chosen = choose_units(facts, self.fraction, self.seed)
         for chunk in chunks:
             held = np.flatnonzero(chosen.holds(units[chunk]))
-            sides[chunk][held] = held_in_blocks(units[chunk][held])
-        return sides
+            assigned[chunk][held] = held_in_blocks(units[chunk][held])
+        return assigned
 
-    def _leave_out_copies(self, sides: np.ndarray) -> None:
+    def _leave_out_copies(self, assigned: np.ndarray) -> None:
         """Leave out the training examples that have a held-out copy, in another group or at another time."""
         contents, chunks = self.survey.contents, list(self.per_row.chunks())
         if not self.survey.has_copies_to_separate:
             return
-        bits = max(math.ceil(math.log2(len(sides) * self.fraction / _MOST_COMPARED)), 1)
+        bits = max(math.ceil(math.log2(len(assigned) * self.fraction / _MOST_COMPARED)), 1)
         for part in range(2**bits):
             held = np.concatenate(
-                [contents[chunk][is_held(sides[chunk]) & (top_bits(contents[chunk], bits) == part)] for chunk in chunks]
+                [
+                    contents[chunk][is_held(assigned[chunk]) & (top_bits(contents[chunk], bits) == part)]
+                    for chunk in chunks
+                ]
             )
             held.sort()
             for chunk in chunks if len(held) else ():
-                rows = np.flatnonzero((sides[chunk] == KEPT) & (top_bits(contents[chunk], bits) == part))
+                rows = np.flatnonzero((assigned[chunk] == KEPT) & (top_bits(contents[chunk], bits) == part))
                 hashes = contents[chunk][rows]
-                sides[chunk][rows[held[np.searchsorted(held, hashes) % len(held)] == hashes]] = GAP
+                assigned[chunk][rows[held[np.searchsorted(held, hashes) % len(held)] == hashes]] = GAP
 
     def _timeline(self) -> Timeline | None:
         """Where each example lies in its series, if they are windows."""
@@ -182,7 +185,7 @@ class Chooser:
         return times
 
     def _latest(self, times: np.ndarray) -> np.ndarray:
-        """Which are the latest times. Equal ones stay together, on the side that comes nearer to the fraction."""
+        """Which are the latest times. Equal ones stay together, in the split that comes nearer to the fraction."""
         values, counts = np.unique(times[:: -(-len(times) // _MOST_SORTED)], return_counts=True)
         shares = np.cumsum(counts[::-1])[::-1] / counts.sum()
         return times >= (values[1 + np.abs(shares[1:] - self.fraction).argmin()] if len(values) > 1 else np.inf)

@@ -17,13 +17,13 @@ _MOST = 0.5
 _FIRST_ROWS = 4096
 
 
-def labels_are_among_inputs(rows: Examples, scratch_dir: str | None) -> bool:
+def labels_are_among_inputs(rows: Examples) -> bool:
     """Whether some label is a column of an input, by its key or by its first values on this host."""
     for label in rows.labels.values():
         for column in rows.inputs.values():
             if overlap(column, label):
                 return True
-            firsts = [next(part.scan(scratch_dir), None) for part in (column, label) if not part.ragged]
+            firsts = [next(part.scan(), None) for part in (column, label) if not part.ragged]
             if len(firsts) == 2 and firsts[0] is not None and firsts[1] is not None:
                 count = min(len(firsts[0]), len(firsts[1]), _FIRST_ROWS)
                 if _copied_entry(firsts[0][:count], firsts[1][:count]) is not None:
@@ -39,13 +39,13 @@ def refuse_labels_named_in_inputs(rows: Examples, windowed: bool) -> None:
                 raise _can_copy(f"The input {column.key!r} holds the labels {label.key!r}", windowed)
 
 
-def refuse_labels_copied_into_inputs(examples: Examples, built_in: bool) -> None:
-    """A user's own model may take its labels as an input of their own, for a loss that is one of its layers."""
+def refuse_labels_copied_into_inputs(examples: Examples, may_read_labels: bool) -> None:
+    """With `may_read_labels`, an input that holds nothing but the labels is allowed."""
     rows = examples.random_rows()
     single_values = [label for label in examples.labels.values() if label.shape in ((), (1,))]
     for label, column in product(single_values, examples.inputs.values()):
         is_whole = math.prod(column.largest) == 1
-        if column.ragged or (is_whole and not (built_in and len(examples.inputs) > 1)):
+        if column.ragged or (is_whole and (may_read_labels or len(examples.inputs) == 1)):
             continue
         inputs, labels = examples.take(column, rows), examples.take(label, rows)
         if (entry := _copied_entry(inputs, labels)) is None:
@@ -82,23 +82,13 @@ def _copied_entry(inputs: np.ndarray, labels: np.ndarray) -> int | None:
 def _is_the_training_data(split: str, examples: Examples, how: str) -> InputError:
     return InputError(
         f"The {split} data in {examples.files[0].path} {how}, so its metrics would say nothing about new examples. "
-        "Leave it out, and set validation_split to hold some examples out."
+        "Leave it out, and set validation_split to hold some examples out. To score it anyway, set allow_overlap=true."
     )
 
 
-def refuse_the_training_files(train: Examples, split: str, examples: Examples, scratch_dir: str | None) -> None:
-    if split != "train" and examples.fingerprint == train.fingerprint and not _all_alike(train, scratch_dir):
+def refuse_the_training_files(train: Examples, split: str, examples: Examples) -> None:
+    if examples.fingerprint == train.fingerprint:
         raise _is_the_training_data(split, examples, "is the training data")
-
-
-def _all_alike(examples: Examples, scratch_dir: str | None) -> bool:
-    """Whether these are a few examples with the same inputs, so that a model has nothing to remember them by."""
-    rows, columns = examples.random_rows(), examples.inputs.values()
-    if not 1 < len(rows) == len(examples) or any(x.ragged or not x.is_here(rows).all() for x in columns):
-        return False
-    # Nothing is staged yet, so a column can only be read in order.
-    hashes = (np.concatenate([hashes_of(chunk) for chunk in column.scan(scratch_dir)]) for column in columns)
-    return all(len(np.unique(of_column)) == 1 for of_column in hashes)
 
 
 def refuse_scoring_on_training_data(survey: Survey, split: str, examples: Examples) -> None:

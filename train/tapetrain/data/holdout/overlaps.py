@@ -87,7 +87,7 @@ class Beginnings:
 
     def _links(self, hashes: np.ndarray, rows: np.ndarray, stride: int) -> Iterator[tuple[int, np.ndarray]]:
         """For each window: the nearest later one's row times `steps`, plus its distance. 0 if there is none."""
-        for start, chunk in self.column.scan_share(self.per_row.scratch_dir, Share(*self._share)):
+        for start, chunk in self.column.scan_share(Share(*self._share)):
             parts = self._parts(_flat(chunk, self.time_last))
             links, waiting = np.zeros(len(chunk), np.int64), np.arange(len(chunk))
             for distance in range(stride, parts.shape[1], stride) if len(hashes) else ():

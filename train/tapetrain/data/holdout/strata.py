@@ -31,7 +31,7 @@ def find_strata(examples: Examples, statistics: dict[str, LabelStatistics], per_
 
 
 def _scan(column: Column, per_row: PerRow) -> Iterator[tuple[int, np.ndarray]]:
-    return column.scan_share(per_row.scratch_dir, Share())
+    return column.scan_share(Share())
 
 
 def _classes(column: Column, found: LabelStatistics) -> tuple[np.ndarray, Rarest] | None:

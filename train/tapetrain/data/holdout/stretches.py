@@ -1,4 +1,4 @@
-"""Hold out the end of each series of windows, behind a gap, so that no time step is on both sides."""
+"""Hold out the end of each series of windows, behind a gap, so that no time step is in both splits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tapetrain.base.console import counted
-from tapetrain.data.holdout.sides import GAP, KEPT, held_in_blocks, is_held
+from tapetrain.data.holdout.assignment import GAP, KEPT, held_in_blocks, is_held
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.holdout.units import choose_units
 from tapetrain.data.labels import FEW_VALUES
@@ -38,10 +38,10 @@ class Stretches:
     seed: int
 
     def choose(self) -> tuple[np.ndarray, list[str]]:
-        """Give each example's side, and what the plan says of them."""
+        """Give each example's split, and what the plan says of them."""
         if self._labels_name_the_series():
-            sides = self._sides(self._cuts(self._lengths), self._lengths, whole=self._lengths > 0)
-            return sides, ["whole series, since each has one label"]
+            assigned = self._assigned(self._cuts(self._lengths), self._lengths, whole=self._lengths > 0)
+            return assigned, ["whole series, since each has one label"]
         cuts = self._cuts(self._lengths) if self.is_late is None else self._first_of(self.is_late)
         cuts = np.maximum(cuts, self._untrained_from)
         too_short = cuts < self.timeline.span
@@ -51,9 +51,9 @@ class Stretches:
             too_short &= cuts > 0  # One that begins late is simply held out.
         notes = ["the end of each series" if self.timeline.series > 1 else "the end of the series"]
         if too_short.any():
-            notes.append(f"{too_short.sum():,} series too short for both sides went whole to one")
-        sides = self._sides(cuts, self._lengths, too_short)
-        return self._with_every_class(sides, too_short) or (sides, notes)
+            notes.append(f"{too_short.sum():,} series too short for both splits went whole to one")
+        assigned = self._assigned(cuts, self._lengths, too_short)
+        return self._with_every_class(assigned, too_short) or (assigned, notes)
 
     def _with_every_class(self, ends: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, list[str]] | None:
         """A series that runs through its classes one by one has only the last at its end. Try more stretches."""
@@ -64,22 +64,22 @@ class Stretches:
             periods = -(-self._lengths // (parts * stride)) * stride
             if not missing or periods.max() < 6 * (self.timeline.span - stride):  # The gaps would take too much.
                 break
-            sides = self._sides(self._cuts(periods), periods, whole)
-            if (fewer := self._missing_classes(sides)) < missing:
-                best, missing = (sides, [f"{counted(parts, 'part')} of each series, to cover the classes"]), fewer
+            assigned = self._assigned(self._cuts(periods), periods, whole)
+            if (fewer := self._missing_classes(assigned)) < missing:
+                best, missing = (assigned, [f"{counted(parts, 'part')} of each series, to cover the classes"]), fewer
         return best
 
-    def _missing_classes(self, sides: np.ndarray) -> int:
+    def _missing_classes(self, assigned: np.ndarray) -> int:
         counts = np.zeros((2, FEW_VALUES), np.int64)
         for chunk in self.per_row.chunks():
-            for side, chosen in enumerate((sides[chunk] == KEPT, is_held(sides[chunk]))):
-                counts[side] += np.bincount(self.strata[chunk][chosen], minlength=FEW_VALUES)
+            for split, chosen in enumerate((assigned[chunk] == KEPT, is_held(assigned[chunk]))):
+                counts[split] += np.bincount(self.strata[chunk][chosen], minlength=FEW_VALUES)
         absent = (counts == 0) & (counts.sum(axis=0) >= 5)
         return int(FEW_VALUES * absent[0].sum() + absent[1].sum())  # A class that is never trained on is far worse.
 
-    def _sides(self, cuts: np.ndarray, periods: np.ndarray, whole: np.ndarray) -> np.ndarray:
-        """In each period of a series, windows from its cut on are held out. The `whole` series go to either side."""
-        span, stride, sides = self.timeline.span, self.timeline.stride, self.per_row.zeros(np.uint8)
+    def _assigned(self, cuts: np.ndarray, periods: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        """In each period of a series, windows from its cut on are held out. The `whole` series go to either split."""
+        span, stride, assigned = self.timeline.span, self.timeline.stride, self.per_row.zeros(np.uint8)
         held_steps = (np.maximum(periods - cuts, 0) * (self._lengths / periods))[~whole].sum()
         block = max(min(max(held_steps // _MOST_BLOCKS, span), held_steps // _FEWEST_BLOCKS), 1)
         units = (
@@ -94,8 +94,10 @@ class Stretches:
             kept &= (part == 0) | (offset >= span - stride)
             blocks = held_in_blocks(mixed(names + mixed(part) + (past_the_cut // int(block)).astype(np.uint64)))
             by_time = np.where(past_the_cut >= 0, blocks, np.where(kept, KEPT, GAP))
-            sides[chunk] = np.where(whole[series], np.where(chosen.holds(names), held_in_blocks(names), KEPT), by_time)
-        return sides
+            assigned[chunk] = np.where(
+                whole[series], np.where(chosen.holds(names), held_in_blocks(names), KEPT), by_time
+            )
+        return assigned
 
     def _cuts(self, lengths: np.ndarray) -> np.ndarray:
         stride = self.timeline.stride
@@ -114,7 +116,7 @@ class Stretches:
 
     @cached_property
     def _names(self) -> np.ndarray:
-        """A hash of each series' content, so that copies of a series go to one side."""
+        """A hash of each series' content, so that copies of a series go to one split."""
         names = np.zeros(self.timeline.series, np.uint64)
         for chunk, series, _ in self._located():
             np.add.at(names, series, self.contents[chunk])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tapetrain.data.holdout.sides import as_text, from_text
+from tapetrain.data.holdout.assignment import as_text, from_text
 from tapetrain.data.per_row import top_bits
 
 BITS = 22  # A stored format.
@@ -14,7 +14,7 @@ _MEMBER = "tapetrain-trained.txt"  # Of model.keras. Keras passes over members t
 
 
 class Trained:
-    """One bit for all hashes that begin alike. So it never forgets one, and may take a new one for an old one."""
+    """A Bloom filter of the examples trained on. It has false positives, but no false negatives."""
 
     def __init__(self, text: str | None = None) -> None:
         self._bits = np.unpackbits(from_text(text)).astype(bool) if text else np.zeros(2**BITS, bool)

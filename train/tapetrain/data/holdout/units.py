@@ -50,6 +50,6 @@ def _held(
     before = np.cumsum(sizes) - sizes - (np.cumsum(totals) - totals)[strata]
     taken = before + sizes / 2 <= wanted[strata]
     if len(totals) <= max(fraction * totals.sum() / 2, 1):  # Unless rare classes would swamp the holdout,
-        taken |= before == 0  # each is on both sides.
+        taken |= before == 0  # each is in both splits.
     is_last = before + sizes == totals[strata]
     return order[taken & ~is_last & ~barred[order]]

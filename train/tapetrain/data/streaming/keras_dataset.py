@@ -12,8 +12,8 @@ from tapetrain.base.channels import Channels
 from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import tf
 from tapetrain.base.user_code import UsersCode
-from tapetrain.data.holdout.holding_out import FirstLook
-from tapetrain.data.prepared import check_for, choose_shuffle, find_splits, load_data, traits_of
+from tapetrain.data.needs import DataNeeds
+from tapetrain.data.prepared import open_data
 from tapetrain.data.streaming.augmentation import Augment, augmentation_of
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching, plan_batching
@@ -26,11 +26,8 @@ from tapetrain.settings import Settings
 
 
 def keras_dataset(channels: Channels, settings: Settings, augment: Augment | None) -> tf.data.Dataset:
-    splits = {"train": find_splits(channels, settings, traits_of(settings, model_is_given=True))["train"]}
-    if splits["train"].missing_labels:
-        raise InputError(splits["train"].missing_labels)
-    look = FirstLook(check_for(channels, settings))
-    data = load_data(splits, channels, choose_shuffle(splits, channels, settings), look)
+    opened = open_data(channels, settings, DataNeeds(needs_labels=True))
+    data = replace(opened, splits={"train": opened.splits["train"]}).load()
     heads, warnings = infer_heads(data.splits, data.statistics, settings)
     for warning in warnings:
         console.warn(warning)

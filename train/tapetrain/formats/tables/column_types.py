@@ -35,17 +35,15 @@ class Typed(BaseModel):
     twins: list[str] = []  # Two words that differ only in case.
 
 
-def find_types(
-    sources: Sequence[Source], names: Sequence[str], given: Mapping[str, str], scratch_dir: str | None
-) -> dict[str, Typed]:
+def find_types(sources: Sequence[Source], names: Sequence[str], given: Mapping[str, str]) -> dict[str, Typed]:
     """`given` has the setting column_types."""
-    samples, stored, rows = _first_rows(sources, names, scratch_dir)
+    samples, stored, rows = _first_rows(sources, names)
     if not rows:
         raise InputError(f"{sources[0].path} names its columns, but has no row. Save at least one.")
     present = {name: with_nulls(text).drop_null() for name, text in samples.items()}
     shares = {name: 1 - len(present[name]) / rows for name in names}
     if rows == _row_limit(names):
-        later = _first_values(sources, [name for name in names if len(present[name]) < _FEW], scratch_dir)
+        later = _first_values(sources, [name for name in names if len(present[name]) < _FEW])
         samples, present = samples | later, present | later
     found = {}
     for name in names:
@@ -60,24 +58,20 @@ def _row_limit(names: Sequence[str]) -> int:
     return min(_MOST_ROWS, _MOST_CELLS // len(names))
 
 
-def _batches(
-    sources: Sequence[Source], names: Sequence[str], scratch_dir: str | None = None
-) -> Iterator[tuple[Table, Cells]]:
+def _batches(sources: Sequence[Source], names: Sequence[str]) -> Iterator[tuple[Table, Cells]]:
     for source in sources:
         spellings = held_names(source, names)
         if source.table:
-            with closing(source.table.batches(list(spellings.values()), scratch_dir)) as batches:
+            with closing(source.table.batches(list(spellings.values()))) as batches:
                 for cells in batches:
                     yield source.table, {name: cells[spelling] for name, spelling in spellings.items()}
 
 
-def _first_rows(
-    sources: Sequence[Source], names: Sequence[str], scratch_dir: str | None
-) -> tuple[Cells, dict[str, pa.DataType], int]:
+def _first_rows(sources: Sequence[Source], names: Sequence[str]) -> tuple[Cells, dict[str, pa.DataType], int]:
     """Give the cells as text, each column's stored type, and the number of rows."""
     parts: dict[str, list[pa.Array]] = {name: [pa.array([], pa.string())] for name in names}
     stored, rows, limit = dict[str, pa.DataType](), 0, _row_limit(names)
-    with closing(_batches(sources, names, scratch_dir)) as batches:  # type: ignore[type-var]
+    with closing(_batches(sources, names)) as batches:  # type: ignore[type-var]
         for table, cells in batches:
             for name in names:
                 parts[name].append(_text(table, name, cells[name][: limit - rows]))
@@ -88,10 +82,10 @@ def _first_rows(
     return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}, stored, rows
 
 
-def _first_values(sources: Sequence[Source], names: list[str], scratch_dir: str | None) -> Cells:
+def _first_values(sources: Sequence[Source], names: list[str]) -> Cells:
     """Read on until each of these sparse columns has shown a few values."""
     found = {name: pa.array([], pa.string()) for name in names}
-    with closing(_batches(sources if names else (), names, scratch_dir)) as batches:  # type: ignore[type-var]
+    with closing(_batches(sources if names else (), names)) as batches:  # type: ignore[type-var]
         for table, cells in batches:
             for name in (name for name in names if len(found[name]) < _FEW):
                 more = with_nulls(_text(table, name, cells[name])).drop_null()

@@ -21,7 +21,8 @@ from tapetrain.formats.members import Member, MemberElsewhere, Rows, StoredRows
 from tapetrain.formats.sources import Array, Source
 from tapetrain.formats.tables.cells import BadCell, values_of
 from tapetrain.formats.tables.store import ConvertedMember, NumberRows, Spool, TextRows
-from tapetrain.formats.tables.table import Cells, Table, blaming_scratch, match_names
+from tapetrain.formats.tables.table import Cells, Table, match_names
+from tapetrain.storage import scratch
 from tapetrain.storage.spans import MOST_THREADS, ahead
 
 T = TypeVar("T")
@@ -63,17 +64,14 @@ class Converted(BaseModel):
 class Conversion:
     """The converted files of one split."""
 
-    def __init__(
-        self, sources: Sequence[Source], bundles: Sequence[Bundle], scratch_dir: str | None, peers: Peers = ALONE
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], bundles: Sequence[Bundle], peers: Peers = ALONE) -> None:
         self._sources, self._bundles = sources, {bundle.key: bundle for bundle in bundles}
-        self._scratch_dir = scratch_dir
         names = list(dict.fromkeys(column.name for bundle in bundles for column in bundle.columns))
         spellings = [held_names(source, names) for source in sources]
         own: list[Any] = [None] * len(sources)
         self._first_rows, done = [], 0
-        with blaming_scratch(scratch_dir):
-            self._writers = {bundle.key: _Writer(bundle, scratch_dir) for bundle in bundles}
+        with scratch.blaming_the_folder():
+            self._writers = {bundle.key: _Writer(bundle) for bundle in bundles}
             with console.progress("Reading tables", 0, "rows") as progress:
                 for number, source in enumerate(sources):
                     self._first_rows.append(done)
@@ -121,7 +119,7 @@ class Conversion:
             return {column: _checked(table, column, cells[spellings[column.name]], first_row) for column in columns}
 
         names = list(dict.fromkeys(spellings.values()))
-        with closing(_converted_ahead(table, names, converted, self._scratch_dir)) as batches:
+        with closing(_converted_ahead(table, names, converted)) as batches:
             for cells, first_row, values in batches:
                 types = {name: cells[spelling].type for name, spelling in spellings.items()}
                 self._add(file, table, values, types, first_row)
@@ -183,7 +181,7 @@ def _checked(table: Table, column: TableColumn, cells: pa.Array, first_row: int)
 
 
 def _converted_ahead(
-    table: Table, names: list[str], convert: Callable[[Cells, int], T], scratch_dir: str | None
+    table: Table, names: list[str], convert: Callable[[Cells, int], T]
 ) -> Generator[tuple[Cells, int, T], None, None]:
     """Give each batch in order, with its first row and its values. Other threads convert while this one reads."""
 
@@ -193,7 +191,7 @@ def _converted_ahead(
             yield cells, first_row
             first_row += len(cells[names[0]])
 
-    with closing(table.batches(names, scratch_dir)) as batches:
+    with closing(table.batches(names)) as batches:
         threads = min(host_cores(), MOST_THREADS)
         yield from ahead(lambda given: (*given, convert(*given)), numbered(batches), threads)
 
@@ -251,10 +249,10 @@ def _stored_dtype(column: TableColumn) -> np.dtype:
 class _Writer:
     """Appends one bundle's rows to scratch space."""
 
-    def __init__(self, bundle: Bundle, scratch_dir: str | None) -> None:
+    def __init__(self, bundle: Bundle) -> None:
         self._width, self._dtype = len(bundle.columns), _stored_dtype(bundle.columns[0])
-        self._rows = Spool(scratch_dir, 0)
-        self._heap = Spool(scratch_dir, 0) if bundle.is_text else None
+        self._rows = Spool()
+        self._heap = Spool() if bundle.is_text else None
 
     def add(self, columns: list[Any], checksums: tuple[int, int]) -> tuple[int, int]:
         """Write rows, and give the file's checksums with them. Those do not depend on how many rows come at a time."""

@@ -49,7 +49,7 @@ class CsvTable(Table):
         self._start = len(text.encode()) - len(body.encode()) + len(above.encode())
         self._has_rows = not is_whole or bool(body[len(above) :].strip())
 
-    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         width = len(self._layout.names)
         numbers, last, rows, totals = [str(place) for place in range(width)], None, 0, 0
         block_bytes = min(max(width * _BLOCK_BYTES_PER_COLUMN, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tapetrain.base.errors import InputError, first_line
-from tapetrain.formats.tables.table import Table, blaming_scratch, rows_at_once
+from tapetrain.formats.tables.table import Table, rows_at_once
+from tapetrain.storage import scratch
 from tapetrain.storage.file import File
 
 MEMORY_BYTES = 2**28  # For the columns that are read side by side.
@@ -32,14 +33,14 @@ class ParquetTable(Table):
         self._stored_names = _footer(file).schema_arrow.names
         super().__init__(file.path, self._stored_names, file)
 
-    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         names = [self._stored_names[place] for place in places]
         metadata, rows = _footer(self._file).metadata, rows_at_once(len(names))
         for part in _parts(metadata, names, self._file.slow):
             bands = [self._batches(metadata, part, band, rows) for band in part.bands]
             with ExitStack() as stack:
                 # All bands but the last wait in scratch space, from where their rows come back in step with it.
-                waiting = [stack.enter_context(_spilled(band, scratch_dir)) for band in bands[:-1]]
+                waiting = [stack.enter_context(_spilled(band)) for band in bands[:-1]]
                 for batches in zip(*waiting, bands[-1], strict=True):
                     yield [column for batch in batches for column in batch.columns]
 
@@ -102,8 +103,8 @@ def _bands(names: list[str], costs: list[int]) -> list[list[str]]:
 
 
 @contextmanager
-def _spilled(batches: Iterator[pa.RecordBatch], scratch_dir: str | None) -> Iterator[Iterator[pa.RecordBatch]]:
-    with blaming_scratch(scratch_dir), tempfile.TemporaryFile(dir=scratch_dir) as file:
+def _spilled(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterator[pa.RecordBatch]]:
+    with scratch.blaming_the_folder(), tempfile.TemporaryFile(dir=scratch.folder()) as file:
         if (first := next(batches, None)) is None:
             yield iter(())
             return

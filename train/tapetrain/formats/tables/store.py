@@ -1,17 +1,14 @@
 """A table's converted values in scratch space, where they can be read by row like any array."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tapetrain.formats import members
 from tapetrain.formats.members import Member, Rows, StoredRows
-from tapetrain.storage.local import Scratch
+from tapetrain.storage.scratch import ScratchFile
 
 
-class Spool(Scratch):
+class Spool(ScratchFile):
     """Scratch space that grows at its end."""
 
     def append(self, content: np.ndarray) -> None:
@@ -78,11 +75,3 @@ class ConvertedMember(Member):
 
     def rows(self) -> Rows:
         return self.stored
-
-    def scan(self, scratch_dir: str | None) -> Iterator[np.ndarray]:
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        step = max(members.CHUNK_BYTES // row_bytes, 1)
-        for start in range(0, self.shape[0], step):
-            chunk = np.empty((min(step, self.shape[0] - start), *self.shape[1:]), self.dtype)
-            self.stored.read(np.array([start]), row_bytes, chunk, run=len(chunk))
-            yield chunk

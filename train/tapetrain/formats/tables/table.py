@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from tapetrain.base.errors import InputError, JobError
+from tapetrain.base.errors import InputError
 from tapetrain.formats.members import Member
 from tapetrain.storage.file import File, Place
 
@@ -51,19 +50,19 @@ class Table(ABC):
             raise InputError(f"{path} has two columns named {repeated[0]!r}. Rename or drop one.")
 
     @abstractmethod
-    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         """Give the columns at these places, a bounded number of rows at a time."""
 
     def where(self, row: int) -> str:
         """Say where a row is, as its user would look for it."""
         return f"Row {row:,} of {self.path}"
 
-    def batches(self, names: Sequence[str], scratch_dir: str | None = None) -> Generator[Cells, None, None]:
+    def batches(self, names: Sequence[str]) -> Generator[Cells, None, None]:
         import pyarrow as pa
 
         stored = [name for name in names if name not in self._from_folders]
         places = {name: place for place, name in enumerate(self.names)}
-        with closing(self.read([places[name] for name in stored] or [0], scratch_dir)) as batches:
+        with closing(self.read([places[name] for name in stored] or [0])) as batches:
             for arrays in batches:
                 if rows := len(arrays[0]):
                     constants = {name: pa.repeat(value, rows) for name, value in self._from_folders.items()}
@@ -109,14 +108,3 @@ def match_names(wanted: Iterable[str], held: Iterable[str]) -> dict[str, str]:
 
 def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-@contextmanager
-def blaming_scratch(scratch_dir: str | None) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = scratch_dir or tempfile.gettempdir()
-        raise JobError(
-            f"Cannot write the converted table to {where}: {error.strerror}. Set scratch_dir to another folder."
-        ) from None

@@ -14,7 +14,7 @@ class ArrowTable(Table):
         self._table = pa.table(given.frame)
         super().__init__(str(given), self._table.column_names)
 
-    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         for batch in self._table.select(places).to_batches(rows_at_once(len(places))):
             yield batch.columns
 
@@ -34,7 +34,7 @@ class PandasTable(Table):
         self._columns = [*indices, *(column for _, column in frame.items())]
         super().__init__(str(given), [column.name for column in self._columns])
 
-    def read(self, places: list[int], scratch_dir: str | None) -> Generator[list[pa.Array], None, None]:
+    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         step = rows_at_once(len(places))
         for start in range(0, len(self._columns[0]), step):
             yield [_from_pandas(self._columns[place].iloc[start : start + step]) for place in places]

@@ -135,17 +135,6 @@ class Learner(ABC):
                 optimizer.finalize_variable_values(keras_compat.variables_trained_by(optimizer))
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        with variables.preserving(self.program.model.weights if self.averages_weights else ()):
-            self.use_averaged_weights()
-            yield
-
-    def weights_to_export(self) -> list[Any]:
-        """Tensors on the device."""
-        with self.averaged():
-            return variables.snapshot(self.program.model.weights)
-
-    @contextmanager
     def resetting_optimizers(self) -> Iterator[None]:
         """Reset the model's optimizers on leaving, because a job changes only a model's weights."""
         try:

@@ -203,7 +203,7 @@ class TapeLearner(Learner):
 
     @property
     def _is_known_to_add_up(self) -> bool:
-        return self.program.built_in and self._has_stock_losses_that_add_up
+        return self.program.handling.has_known_code and self._has_stock_losses_that_add_up
 
     @property
     def _has_stock_losses_that_add_up(self) -> bool:

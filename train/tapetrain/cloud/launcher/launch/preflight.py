@@ -7,13 +7,12 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.gpus import CANNOT_COMPILE_FOR
 from tapetrain.base.heads import check_loss_weights
-from tapetrain.base.model_places import BUILT_IN_MODELS
-from tapetrain.builtin import families
 from tapetrain.cloud.launcher import instances
 from tapetrain.cloud.launcher.options import Options
 from tapetrain.cloud.s3 import is_uri
 from tapetrain.data.streaming.batching import plan_batching
 from tapetrain.metrics import scores
+from tapetrain.model_sources import model_source
 from tapetrain.settings import Settings
 from tapetrain.storage.s3 import split
 
@@ -52,10 +51,7 @@ def check_settings(options: Options, settings: Settings) -> None:
         raise InputError("model_dir is a name that SageMaker's SDK keeps for itself. Give your setting another.")
     if _ONE_DEVICE.fullmatch(options.instance_type) and settings.batch_size != "full":  # That depends on the data.
         plan_batching(settings, examples=1, replicas=options.instance_count)
-    if settings.model in BUILT_IN_MODELS:
-        _check_built_in(settings, resumes=bool(options.resume_from))
-    elif settings.normalize == "true":
-        raise InputError("normalize=true is for built-in models: a job changes only the weights of yours.")
+    model_source(settings).check_settings(settings, resumes=bool(options.resume_from))
     if settings.validation_split and options.validation:
         raise InputError("validation_split is set, but --validation gives validation data. Leave one out.")
     scored_last = [f"test_{name}" for name in scores.HIGHER_IS_BETTER]
@@ -79,12 +75,3 @@ def check_heads(options: Options, settings: Settings, heads: Sequence[str]) -> N
                     f"metrics names {name!r}, but the task is {tasks[head]}, which has {console.some(available)} "
                     "and Keras's metrics."
                 )
-
-
-def _check_built_in(settings: Settings, resumes: bool) -> None:
-    if not resumes:  # A checkpoint brings its model, and its settings are compared with these.
-        families.check_settings(settings)
-    if settings.label_keys == ():
-        raise InputError("A built-in model needs labels. To train without them, pass model=FILE.py:FUNCTION.")
-    if settings.momentum and settings.optimizer is None:
-        raise InputError("momentum does not apply to adam, the default. Use optimizer=sgd or rmsprop.")

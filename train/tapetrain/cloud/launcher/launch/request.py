@@ -10,7 +10,6 @@ from tapetrain.base import console, spelling
 from tapetrain.base.channels import Channels, is_function
 from tapetrain.base.errors import InputError
 from tapetrain.base.names import SPLITS, serving_name, split_of_key
-from tapetrain.builtin import families
 from tapetrain.cloud import conventions
 from tapetrain.cloud.launcher import instances, limits, metric_patterns
 from tapetrain.cloud.launcher.launch import model_files, prefixes, preflight, volume
@@ -25,7 +24,10 @@ from tapetrain.cloud.launcher.launch.sources import (
 )
 from tapetrain.cloud.launcher.options import Options, key_values, tag_list, vpc_config
 from tapetrain.cloud.s3 import S3, is_uri
-from tapetrain.data.prepared import converted_bytes, find_splits, plan_staging, shuffle_for
+from tapetrain.data.holdout.holding_out import may_hold_out
+from tapetrain.data.opening import find_splits
+from tapetrain.data.prepared import converted_bytes, plan_staging
+from tapetrain.model_sources import model_source
 from tapetrain.settings import LABEL_SETTINGS, Settings, canonical_name, parse_settings
 
 
@@ -117,18 +119,19 @@ def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list
     local = {name: Path(place) for name, place in options.data.items() if not is_uri(place)}
     slow = options.input_mode == "FastFile"
     channels = Channels(local.get("train"), local.get("validation"), local.get("test"), slow=slow)
-    shuffle = shuffle_for(channels, settings)
+    shuffle = settings.shuffle or ("blocks" if channels.prefers_large_reads else "rows")
     if is_uri(options.train):
         keys = ("y",) if settings.label_keys is None else settings.label_keys
         named = [head for value in (settings.task, settings.metrics) if isinstance(value, dict) for head in value]
         heads = [serving_name(split_of_key(key)[1]) for key in keys]
         # Only the data tells a single head's name, so trust the settings. No metric's name depends on it.
         return (named[:1] or heads) if len(heads) == 1 else heads, list(SPLITS), volume.Scratch(0, 0, shuffle == "rows")
-    splits = find_splits(channels, settings)
+    needs = model_source(settings).needs
+    splits = find_splits(channels, settings, needs)
     least, ample = (plan_staging(splits, order).scratch_bytes for order in (settings.shuffle or "blocks", shuffle))
     if splits["train"].table:
         least = ample = converted_bytes(splits)
-    held_out = ["validation"] if families.may_hold_out(settings) else []
+    held_out = ["validation"] if may_hold_out(settings, needs) else []
     return list(splits["train"].labels), [*splits, *held_out, *options.data], volume.Scratch(least, ample)
 
 

@@ -33,9 +33,8 @@ def _differences(content: bytes, settings: Settings) -> str:
         snapshot = migrations.upgraded(Snapshot(manifest["record"], {}), manifest["format_version"])
         saved = identity.DataIdentity(**snapshot.record["run"]["data"])
         chosen = snapshot.record["run"].get("recipe", {})
-        shuffle = settings.shuffle or saved.shuffle
+        chosen["shuffle"] = saved.shuffle  # Only the job knows the default order for its storage.
     except (ValueError, KeyError, TypeError):
         return ""  # The job passes over a torn checkpoint.
-    # Only the job reads the data, and knows the default order for its storage.
-    comparisons = saved.compared_with(saved.with_settings(settings.with_choices(chosen), shuffle))
+    comparisons = saved.compared_with(saved.with_settings(settings.with_choices(chosen)))
     return identity.differences(comparisons, continuing=settings.resume == "continue")

@@ -8,7 +8,6 @@ from typing import Any
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
-from tapetrain.builtin import families
 from tapetrain.cloud.launcher import limits
 from tapetrain.cloud.launcher.jobs import follow
 from tapetrain.cloud.launcher.launch import preflight, request
@@ -16,9 +15,11 @@ from tapetrain.cloud.launcher.metric_patterns import FINAL
 from tapetrain.cloud.launcher.options import Options
 from tapetrain.cloud.launcher.tune.ranges import Range, corners
 from tapetrain.cloud.s3 import is_uri
+from tapetrain.data.holdout.holding_out import may_hold_out
 from tapetrain.metrics import scores
 from tapetrain.metrics.meanings import settings_that_shape
 from tapetrain.metrics.scores import direction_by_name
+from tapetrain.model_sources import model_source
 from tapetrain.settings import Settings, canonical_name, parse_settings
 
 DEFAULT_TRIALS = 10
@@ -80,14 +81,11 @@ def prepare(
         raise InputError("With verbose=0 a trial prints no metrics, so the search would have none to compare.")
     monitor = settings.monitor or "val_loss"
     variants = _checked_variants(options, first, ranges, monitor)
-    _check_comparable(monitor, ranged, holds_out=families.may_hold_out(settings) and not options.validation)
+    holds_out = may_hold_out(settings, model_source(settings).needs)
+    _check_comparable(monitor, ranged, holds_out=holds_out and not options.validation)
     entries = [varied.entry(first) for varied in ranges]
     budget = _budget([_choices(*entry) for entry in entries], strategy, trials, parallel)
-    if (
-        monitor.startswith("val_")
-        and is_uri(options.train)
-        and not (options.validation or families.may_hold_out(settings))
-    ):
+    if monitor.startswith("val_") and is_uri(options.train) and not (options.validation or holds_out):
         console.warn(f"The search needs {monitor}. Unless {options.train} holds validation data, every trial fails.")
         first["monitor"] = monitor  # Then it fails at its start, and not after all its epochs.
 

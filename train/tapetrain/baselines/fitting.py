@@ -1,4 +1,4 @@
-"""Fit each head's simple rules on a bounded sample of the training examples."""
+"""Fit each head's baselines on a bounded sample of the training examples."""
 
 import math
 from collections.abc import Mapping
@@ -9,38 +9,41 @@ import numpy as np
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch
 from tapetrain.base.peers import Peers
-from tapetrain.builtin import input_kinds
-from tapetrain.builtin.rules import features, forecasts, linear, sample
-from tapetrain.builtin.rules.following import Followed, find_followed
-from tapetrain.builtin.rules.rule import Constant, Forecast, Linear, Rule, Rules, filled, past_of
+from tapetrain.baselines import features, forecasts, linear
+from tapetrain.baselines.following import Followed, find_followed
+from tapetrain.baselines.kinds import Baseline, Baselines, Constant, Forecast, Linear, filled, past_of
+from tapetrain.data import sample
 from tapetrain.data.examples import Examples
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
+from tapetrain.data.token_ids import are_tokens
 
 MOST_EXAMPLES, MOST_VALUES = 50_000, 2**23  # In the sample: its examples, and those times their features.
-_MOST_CLASSES, _MOST_TARGETS = 200, 2048  # For a linear rule.
+_MOST_CLASSES, _MOST_TARGETS = 200, 2048  # For a linear baseline.
 ACTIVATIONS = {"binary": "sigmoid", "multilabel": "sigmoid", "multiclass": "softmax", "regression": ""}
 
 
-def fit_rules(data: Data, heads: Mapping[str, Head], class_weights: Mapping[str, object], peers: Peers) -> Rules:
-    """Under class weights the linear rule leans towards the same classes as the model."""
-    rules: Rules = {}
+def fit_baselines(
+    data: Data, heads: Mapping[str, Head], class_weights: Mapping[str, object], peers: Peers
+) -> Baselines:
+    """Under class weights the linear baseline leans towards the same classes as the model."""
+    baselines: Baselines = {}
     for name, head in heads.items():
         if head.task == "other":
             continue
-        rules[name] = {"class_shares" if head.classifies else "mean": constant(data, head)}
+        baselines[name] = {"class_shares" if head.classifies else "mean": constant(data, head)}
         followed = find_followed(data.train, name, peers) if head.task == "regression" else None
         if followed and head.ignored is None:
-            rules[name] |= fit_forecasts(data.train, format_of(data, head), followed, peers)
-        # The forecast's linear rule reads only the targets' own past.
+            baselines[name] |= fit_forecasts(data.train, format_of(data, head), followed, peers)
+        # The forecast's linear baseline reads only the targets' own past.
         has_more = not followed or len(data.inputs) > 1 or _channels(data, followed.input) > len(followed.channels)
-        if has_more and takes_a_linear_rule(head):
-            rule = _linear(data, head, head.class_weights(class_weights.get(name)), peers)
-            if rule and "linear" in rules[name]:
-                rules[name]["linear_of_all_inputs"] = replace(rule, title="a linear model of all inputs")
-            elif rule:
-                rules[name]["linear"] = rule
-    return rules
+        if has_more and has_a_linear_baseline(head):
+            baseline = _linear(data, head, head.class_weights(class_weights.get(name)), peers)
+            if baseline and "linear" in baselines[name]:
+                baselines[name]["linear_of_all_inputs"] = replace(baseline, title="a linear model of all inputs")
+            elif baseline:
+                baselines[name]["linear"] = baseline
+    return baselines
 
 
 def _channels(data: Data, name: str) -> int:
@@ -51,7 +54,7 @@ def format_of(data: Data, head: Head) -> BatchFormat:
     return BatchFormat(data.inputs, {head.name: head})
 
 
-def takes_a_linear_rule(head: Head) -> bool:
+def has_a_linear_baseline(head: Head) -> bool:
     if head.classifies:
         return not head.positions and head.units <= _MOST_CLASSES
     fixed = None not in head.positions and head.ignored is None
@@ -97,7 +100,7 @@ def windows_of(
     return sample.gathered(examples, format, min(MOST_EXAMPLES, 3 * MOST_VALUES // values), peers, keep)
 
 
-def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, peers: Peers) -> dict[str, Rule]:
+def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, peers: Peers) -> dict[str, Baseline]:
     (head,), (name, channels) = format.heads, followed
     found = windows_of(examples, format, {head: followed}, peers)
     steps, future = found["past"].shape[1], found["future"]
@@ -107,25 +110,25 @@ def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, p
     spread = np.where(spread > 0, spread, 1.0)
     past, future = (filled(found["past"], mean) - mean) / spread, (future - mean) / spread
 
-    def rule(title: str, kernel: np.ndarray, bias: np.ndarray | float = 0.0) -> Forecast:
+    def baseline(title: str, kernel: np.ndarray, bias: np.ndarray | float = 0.0) -> Forecast:
         in_own_units = bias * spread + (1 - kernel.sum(axis=0))[:, None] * mean
         return Forecast(title, name, channels, kernel, in_own_units, mean)
 
     ahead, season = future.shape[1], forecasts.find_season(past, future)
-    rules: dict[str, Rule] = {"last_value": rule("the last value", forecasts.repeating(steps, ahead, 1))}
+    baselines: dict[str, Baseline] = {"last_value": baseline("the last value", forecasts.repeating(steps, ahead, 1))}
     if season:
-        rules["last_season"] = rule(f"the last season of {season:,} steps", forecasts.repeating(steps, ahead, season))
+        baselines["last_season"] = baseline(
+            f"the last season of {season:,} steps", forecasts.repeating(steps, ahead, season)
+        )
     if len(past) >= 16:
-        rules["linear"] = rule("a linear model", *forecasts.fit(past, future, season, -mean / spread))
-    return rules
+        baselines["linear"] = baseline("a linear model", *forecasts.fit(past, future, season, -mean / spread))
+    return baselines
 
 
 def _linear(data: Data, head: Head, class_weights: np.ndarray | None, peers: Peers) -> Linear | None:
     train = data.train
     readings = {
-        name: features.reading_of(
-            described, input_kinds.are_tokens(described, input_kinds.sample_of(train, train.inputs[name]))
-        )
+        name: features.reading_of(described, are_tokens(described, sample.of_column(train, train.inputs[name])))
         for name, described in data.inputs.items()
     }
 

@@ -1,4 +1,4 @@
-"""The simple rules against scikit-learn and plain NumPy, and the verdict on labels that cannot be learned."""
+"""The baselines against scikit-learn and plain NumPy, and the verdict on labels that cannot be learned."""
 
 import json
 
@@ -11,19 +11,19 @@ from support import command, fit, objects, prepared, save, started, table
 from tapetrain import InputError, JobError
 from tapetrain.base.heads import Head
 from tapetrain.base.peers import ALONE
-from tapetrain.builtin.rules import linear
-from tapetrain.builtin.rules.fitting import fit_rules
-from tapetrain.data.holdout.sides import from_text
+from tapetrain.baselines import linear
+from tapetrain.baselines.fitting import fit_baselines
+from tapetrain.baselines.scorecard import scorecard_of
+from tapetrain.baselines.verdict import judge
+from tapetrain.data.holdout.assignment import from_text
 from tapetrain.data.tasks import infer_heads
-from tapetrain.metrics.judgement import judge
-from tapetrain.metrics.standings import standing_of
 from tapetrain.settings import parse_settings
 from threaded_hosts import on_hosts
 
 
 def rules_of(data, task="auto", peers=ALONE):
     heads = infer_heads(data.splits, data.statistics, parse_settings({"task": task}))[0]
-    (rules,) = fit_rules(data, heads, {}, peers).values()
+    (rules,) = fit_baselines(data, heads, {}, peers).values()
     return rules
 
 
@@ -124,9 +124,9 @@ def test_a_model_that_learns_noise_by_heart_is_at_chance_and_is_hardly_ever_prai
         nearest = y[kept][np.square(x[held, None] - x[kept]).sum(axis=2).argmin(axis=1)]
         predictions = {"model": nearest, "shares": np.full_like(nearest, y[kept].mean())}
         head, blocks = Head("y", "binary", 1, (0, 1)), from_text(data.findings.holdout.blocks)
-        standing = standing_of(head, y[held], predictions, {"shares": "the class shares"}, held, blocks)
-        accuracies.append(standing.figures["model"]["accuracy"])
-        tones.append(judge(standing, "The model", "validation").tone)
+        scorecard = scorecard_of(head, y[held], predictions, {"shares": "the class shares"}, held, blocks)
+        accuracies.append(scorecard.figures["model"]["accuracy"])
+        tones.append(judge(scorecard, "The model", "validation").tone)
     assert np.mean(accuracies) == pytest.approx(0.5, abs=0.1) and tones.count("bad") >= 7
 
 
@@ -135,8 +135,10 @@ def test_the_figures_are_those_of_scikit_learn():
     y = random.choice(3, 500, p=[0.9, 0.06, 0.04])
     model = linear.activated(random.normal(size=(500, 3)) + np.eye(3)[y], "softmax")
     predictions = {"model": model, "shares": np.tile([0.9, 0.06, 0.04], (500, 1))}
-    standing = standing_of(Head("y", "multiclass", 3, (0, 1, 2)), y, predictions, {"shares": "s"}, np.arange(500), None)
-    assert standing.figures["model"] == pytest.approx(
+    scorecard = scorecard_of(
+        Head("y", "multiclass", 3, (0, 1, 2)), y, predictions, {"shares": "s"}, np.arange(500), None
+    )
+    assert scorecard.figures["model"] == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(y, model.argmax(axis=1)),
             "mean_recall": metrics.balanced_accuracy_score(y, model.argmax(axis=1)),
@@ -144,7 +146,7 @@ def test_the_figures_are_those_of_scikit_learn():
             "brier": metrics.brier_score_loss(y, model),
         }
     )
-    verdict = judge(standing, "The model", "test")  # Its accuracy is far below the commonest class's.
+    verdict = judge(scorecard, "The model", "test")  # Its accuracy is far below the commonest class's.
     assert verdict.tone == "good" and "mean recall" in verdict.detail
 
 
@@ -155,8 +157,8 @@ def test_several_targets_count_alike_whatever_their_units():
 
     def verdict(model):
         predictions = {"model": model, "mean": mean}
-        standing = standing_of(Head("y", "regression", 2), y, predictions, {"mean": "m"}, np.arange(400), None)
-        return judge(standing, "The model", "test")
+        scorecard = scorecard_of(Head("y", "regression", 2), y, predictions, {"mean": "m"}, np.arange(400), None)
+        return judge(scorecard, "The model", "test")
 
     assert verdict(mean + (y - mean) * [-1, 0.2]).tone == "bad"  # Its pooled error is the lower.
     assert "no better than the mean for the target 1" in verdict(mean + (y - mean) * [1, -0.01]).detail
@@ -165,7 +167,7 @@ def test_several_targets_count_alike_whatever_their_units():
 def test_a_job_and_evaluate_show_the_same_baselines(capsys):
     arrays, test = table(300, classes=3), table(200, classes=3, seed=1)
     result = fit("mlp", arrays, test=test, model_units=4, validation_split=0.2)
-    assert "Beside the simple rules, on the test data" in capsys.readouterr().out
+    assert "Beside the baselines, on the test data" in capsys.readouterr().out
     ours = result["baselines"]["test"]["y"]
     assert (ours["best"], ours["model_is_better"], ours["examples"]) == ("linear", False, 200)
     assert ours["scores"]["model"]["accuracy"] == pytest.approx(result["final"]["test_accuracy"])

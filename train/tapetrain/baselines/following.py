@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapetrain.base.peers import Peers
-from tapetrain.builtin.rules.rule import past_of
+from tapetrain.baselines.kinds import past_of
 from tapetrain.data.examples import Examples
 from tapetrain.formats.columns import Column
 from tapetrain.formats.windows import WindowedColumn

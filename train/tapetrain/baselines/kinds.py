@@ -1,4 +1,4 @@
-"""The kinds of simple rule, once they are fitted. An export holds them for `evaluate`, so this is a stored format."""
+"""The kinds of baseline, once they are fitted. An export holds them for `evaluate`, so this is a stored format."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tapetrain.builtin.rules import features
-from tapetrain.builtin.rules.linear import activated
+from tapetrain.baselines import features
+from tapetrain.baselines.linear import activated
 
 FILE = "assets.extra/baselines.npz"
 Inputs = dict[str, np.ndarray]
@@ -20,7 +20,7 @@ class Constant:
     values: np.ndarray  # One for each unit of the head.
 
     def predict(self, inputs: Inputs, labels: int) -> np.ndarray:
-        """Each rule gives (examples x `labels`, units). An example has several labels if its head has positions."""
+        """Each baseline gives (examples x `labels`, units). An example has several labels if its head has positions."""
         return np.broadcast_to(self.values, (len(next(iter(inputs.values()))) * labels, len(self.values)))
 
 
@@ -57,8 +57,10 @@ class Forecast:
         return (self.kernel.T @ past + self.bias).reshape(len(past) * labels, -1)
 
 
-Rule = Constant | Linear | Forecast
-Rules = dict[str, dict[str, Rule]]  # By head, and by the rule's name in metrics.json. The first is the constant.
+Baseline = Constant | Linear | Forecast
+Baselines = dict[
+    str, dict[str, Baseline]
+]  # By head, and by the baseline's name in metrics.json. The first is the constant.
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Constant, Linear, Forecast)}
 
 
@@ -76,24 +78,24 @@ def filled(past: np.ndarray, fill: np.ndarray) -> np.ndarray:
     return np.where(known, past, means)
 
 
-def write(rules: Rules, version: Path) -> None:
+def write(baselines: Baselines, version: Path) -> None:
     arrays: dict[str, Any] = {}
     described: list[list] = []
-    for head, by_name in rules.items():
-        for name, rule in by_name.items():
-            fields = asdict(rule)
+    for head, by_name in baselines.items():
+        for name, baseline in by_name.items():
+            fields = asdict(baseline)
             own = {key: value for key, value in fields.items() if isinstance(value, np.ndarray)}
             arrays |= {f"{len(described)}/{key}": value for key, value in own.items()}
-            described.append([head, name, type(rule).__name__, {key: fields[key] for key in fields.keys() - own}])
+            described.append([head, name, type(baseline).__name__, {key: fields[key] for key in fields.keys() - own}])
     np.savez(version / FILE, rules=json.dumps(described, sort_keys=True), **arrays)
 
 
-def read(version: Path) -> Rules:
-    rules: Rules = {}
+def read(version: Path) -> Baselines:
+    baselines: Baselines = {}
     if not (version / FILE).is_file():
-        return rules
+        return baselines
     with np.load(version / FILE) as stored:
         for number, (head, name, kind, fields) in enumerate(json.loads(stored["rules"].item())):
             arrays = {key.partition("/")[2]: stored[key] for key in stored if key.startswith(f"{number}/")}
-            rules.setdefault(head, {})[name] = _KINDS[kind](**fields, **arrays)
-    return rules
+            baselines.setdefault(head, {})[name] = _KINDS[kind](**fields, **arrays)
+    return baselines

@@ -1,11 +1,11 @@
-"""The linear rule that a built-in forecast starts as: for each target, a blend of the rules that were tried."""
+"""The linear baseline that a built-in forecast starts as: for each target, a blend of the baselines that were tried."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tapetrain.builtin.rules import forecasts
+from tapetrain.baselines import forecasts
 
 _FEWEST_WINDOWS = 16  # For fitting a kernel.
 
@@ -29,13 +29,13 @@ class Candidates:
         """`zero` is what each target's 0 has become. Up to `most_own` targets each get kernels of their own."""
         past, future = windows
         steps, (ahead, targets) = past.shape[1], future.shape[1:]
-        shared = _rules(past, future, zero)
+        shared = _baselines(past, future, zero)
         if targets == 1 or targets > most_own:
             kernels, biases = np.array([[kernel] for kernel, _ in shared]), np.array([bias for _, bias in shared])
             return cls(kernels, biases)
-        own = [_rules(past[..., [target]], future[..., [target]], zero[[target]]) for target in range(targets)]
-        kernels = np.array([[kernel for kernel, _ in rules] for rules in own]).swapaxes(0, 1)
-        biases = np.concatenate([np.array([bias for _, bias in rules]) for rules in own], axis=-1)
+        own = [_baselines(past[..., [target]], future[..., [target]], zero[[target]]) for target in range(targets)]
+        kernels = np.array([[kernel for kernel, _ in baselines] for baselines in own]).swapaxes(0, 1)
+        biases = np.concatenate([np.array([bias for _, bias in baselines]) for baselines in own], axis=-1)
         shared_kernel, shared_bias = np.broadcast_to(shared[0][0], (targets, steps, ahead)), shared[0][1]
         return cls(
             np.array([(kernels[0] + shared_kernel) / 2, shared_kernel, *kernels]),
@@ -53,7 +53,9 @@ class Candidates:
             shares[0] = 1
             return shares
         past, future = validation
-        misses = np.array([predict(past, *rule) - future for rule in zip(self.kernels, self.biases, strict=True)])
+        misses = np.array(
+            [predict(past, *baseline) - future for baseline in zip(self.kernels, self.biases, strict=True)]
+        )
         kernels = self.kernels.shape[1]
         misses = misses.reshape(len(misses), -1, kernels)
         for target in range(kernels):
@@ -72,7 +74,7 @@ def predict(past: np.ndarray, kernels: np.ndarray, bias: np.ndarray) -> np.ndarr
     return (np.ascontiguousarray(past.transpose(2, 0, 1)) @ kernels).transpose(1, 2, 0) + bias
 
 
-def _rules(past: np.ndarray, future: np.ndarray, zero: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def _baselines(past: np.ndarray, future: np.ndarray, zero: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """The linear model, the last value, the last season and the mean."""
     steps, ahead, season = past.shape[1], future.shape[1], forecasts.find_season(past, future)
     none = np.zeros(future.shape[1:])

@@ -1,12 +1,10 @@
 """Ridge and logistic regression in NumPy, with the penalty that does best on parts that are left out in turn."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 _FOLDS = 5
 _PENALTIES = np.logspace(-8, 3, 23)  # For each example, on features with a spread of 1.
-_MOST_ITERATIONS, _REMEMBERED = 60, 8
+_MOST_LOSS_EVALUATIONS = 60
 
 
 def activated(logits: np.ndarray, activation: str) -> np.ndarray:
@@ -78,12 +76,15 @@ def _logistic(
     penalty: float,
     curvature: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The search runs on whitened features, where it needs few steps. Its last row is the bias."""
+    """Fit by L-BFGS on whitened features, where it needs few steps. A point's last row is the bias."""
+    from scipy.optimize import minimize  # Late, since it is slow to import.
+
     priors = np.clip(shares @ y, 1e-6, 1 - 1e-6)
     first_bias = np.log(priors) - (np.log1p(-priors) if activation == "sigmoid" else 0)
 
     def unpacked(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return whitening @ point[:-1], first_bias + point[-1] / np.sqrt(curvature)
+        rows = point.reshape(-1, y.shape[1])
+        return whitening @ rows[:-1], first_bias + rows[-1] / np.sqrt(curvature)
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         kernel, bias = unpacked(point)
@@ -92,30 +93,8 @@ def _logistic(
         errors = (activated(logits, activation) - y) * shares[:, None]
         slopes = whitening.T @ (x.T @ errors.astype(np.float32) + penalty * kernel)
         loss = shares @ (totals - np.sum(y * logits, axis=1)) + penalty / 2 * np.sum(kernel**2)
-        return float(loss), np.vstack([slopes, errors.sum(axis=0) / np.sqrt(curvature)])
+        return float(loss), np.vstack([slopes, errors.sum(axis=0) / np.sqrt(curvature)]).ravel()
 
-    return unpacked(_minimised(loss_and_gradient, np.zeros((x.shape[1] + 1, y.shape[1]))))
-
-
-def _minimised(function: Callable[[np.ndarray], tuple[float, np.ndarray]], point: np.ndarray) -> np.ndarray:
-    """Minimise a convex function by L-BFGS, with a bounded number of calls."""
-    (loss, gradient), size = function(point), 1.0
-    history: list[tuple[np.ndarray, np.ndarray]] = []
-    for _ in range(_MOST_ITERATIONS):
-        direction, factors = gradient.copy(), []
-        for step, change in reversed(history):
-            factors.append(np.vdot(step, direction) / np.vdot(step, change))
-            direction -= factors[-1] * change
-        direction *= np.vdot(*history[-1]) / np.vdot(history[-1][1], history[-1][1]) if history else 1
-        for (step, change), factor in zip(history, reversed(factors), strict=True):
-            direction += (factor - np.vdot(change, direction) / np.vdot(step, change)) * step
-        if size * np.vdot(gradient, direction) < 1e-5 * loss:
-            break
-        new_loss, new_gradient = function(point - size * direction)
-        if new_loss >= loss:
-            size /= 4
-            continue
-        if np.vdot(direction, gradient - new_gradient) > 0:
-            history = [*history, (-size * direction, new_gradient - gradient)][-_REMEMBERED:]
-        point, loss, gradient, size = point - size * direction, new_loss, new_gradient, 1.0
-    return point
+    start = np.zeros((x.shape[1] + 1) * y.shape[1])
+    limits = {"maxfun": _MOST_LOSS_EVALUATIONS, "ftol": 1e-6}
+    return unpacked(minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=limits).x)

@@ -1,4 +1,4 @@
-"""The simple rules of a forecast: the last value, the last season, and a linear model of the series' own past.
+"""The baselines of a forecast: the last value, the last season, and a linear model of the series' own past.
 
 `past` is (windows, steps, targets) and `future` is (windows, steps ahead, targets), with the windows in time order.
 """
@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-MOST_STEPS = 1024  # Of a window's end that the rules read.
+MOST_STEPS = 1024  # Of a window's end that the baselines read.
 _FOLDS = 8
 _PENALTIES = np.append(np.logspace(-6, 1.5, 11), np.inf)  # As shares of the features' mean square.
 _FREE = 30.0  # Makes the level and the constant so large that they are hardly penalised.

@@ -1,4 +1,4 @@
-"""How a model stands against the simple rules on the same examples, and whether its lead is more than noise."""
+"""Score a model and the baselines on the same examples, and tell whether the model's lead is more than noise."""
 
 import math
 from collections.abc import Mapping
@@ -11,8 +11,6 @@ from tapetrain.base.heads import Head
 
 MODEL = "model"
 _BLOCKS = 20
-# Student's t at 97.5%, by the degrees of freedom.
-_T = (math.inf, 12.7, 4.3, 3.2, 2.8, 2.6, 2.45, 2.35, 2.3, 2.25, 2.25, 2.2, 2.2, 2.15, 2.15, 2.15, 2.1)
 _RARE = 0.4  # A class is rare below this part of an equal share.
 _MOST_RANKED = 64  # Classes for which the ranking is measured.
 _MOST_OWN_SCALES = 32  # More targets than this are taken to be of one kind, as pixels are.
@@ -40,22 +38,24 @@ class Lead(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One head on one split. The first rule is the constant."""
+class Scorecard:
+    """One head on one split. The first baseline is the constant."""
 
     head: Head
     examples: int
-    titles: dict[str, str]  # By rule.
-    figures: dict[str, dict[str, float | None]]  # Of the model and of each rule.
+    titles: dict[str, str]  # By baseline.
+    figures: dict[str, dict[str, float | None]]  # Of the model and of each baseline.
     measure: str  # The figure that decides.
-    best: str  # The best rule by that measure.
-    leads: dict[str, Lead]  # Over each rule.
+    best: str  # The best baseline by that measure.
+    leads: dict[str, Lead]  # Over each baseline.
     noise: float  # The standard error of the model's own figure. For a regression, as a share of it.
     ranks_well: bool = False  # Whether a classifier's ranking is clearly better than chance.
     errors: tuple[float, ...] = ()  # A regression's squared error for each target.
     unlearned: tuple[int, ...] = ()  # Its targets that do no better than their mean.
     inflation: tuple[int, float, float] | None = None  # The most overstated class, its mean probability and its share.
-    trace: dict[str, np.ndarray] = field(default_factory=dict)  # Of a forecast: the truth, the model and the best rule.
+    trace: dict[str, np.ndarray] = field(
+        default_factory=dict
+    )  # Of a forecast: the truth, the model and the best baseline.
 
     def as_json(self) -> dict[str, Any]:
         is_better = self.leads[self.best].is_clear and next(iter(self.leads.values())).is_clear
@@ -68,14 +68,14 @@ class Standing:
         }
 
 
-def standing_of(
+def scorecard_of(
     head: Head,
     targets: np.ndarray,
     predictions: Mapping[str, np.ndarray],
     titles: dict[str, str],
     examples: np.ndarray,
     blocks: np.ndarray | None,
-) -> Standing:
+) -> Scorecard:
     """Each array has a row for each label. Labels of one block may be alike; by default, those of neighbours are."""
     blocks = _stretches(head, targets, examples) if blocks is None else np.unique(blocks, return_inverse=True)[1]
     noise = _Noise(blocks % _BLOCKS)
@@ -98,7 +98,10 @@ def _stretches(head: Head, targets: np.ndarray, examples: np.ndarray) -> np.ndar
 
 class _Noise:
     def __init__(self, blocks: np.ndarray) -> None:
+        from scipy.special import stdtrit  # Late, since it is slow to import.
+
         self._blocks, self._count = blocks, len(np.unique(blocks))
+        self._students_t = float(stdtrit(self._count - 1, 0.975)) if self._count > 1 else math.inf
 
     def error(self, influence: np.ndarray) -> float:
         """The standard error between blocks. Few blocks may agree by luck, so it is at least that between labels."""
@@ -107,7 +110,7 @@ class _Noise:
 
     def lead(self, ours: Score, theirs: Score, least_error: float = 0.0) -> Lead:
         error = max(self.error(ours.influence - theirs.influence), least_error, 1e-12)
-        return Lead(ours.value - theirs.value, _T[min(self._count, len(_T)) - 1] * error)
+        return Lead(ours.value - theirs.value, self._students_t * error)
 
 
 def _mean(values: np.ndarray) -> Score:
@@ -121,7 +124,7 @@ def _of_quantities(
     noise: _Noise,
     titles: dict[str, str],
     examples: int,
-) -> Standing:
+) -> Scorecard:
     squares, figures = {}, {}
     for name, values in predictions.items():
         misses = values.astype(np.float64) - targets
@@ -129,7 +132,7 @@ def _of_quantities(
         squares[name] = misses**2 if head.units <= _MOST_OWN_SCALES else np.mean(misses**2, axis=1, keepdims=True)
     errors = {name: values.mean(axis=0) for name, values in squares.items()}
     constant = next(iter(titles))
-    # Each target is measured against the best rule's error for it, so that none counts for more by its units.
+    # Each target is measured against the best baseline's error for it, so that none counts for more by its units.
     scales = np.maximum(np.min([errors[name] for name in titles], axis=0), 1e-6 * errors[constant])
     factors = np.divide(1, scales * len(scales), out=np.zeros(len(scales)), where=scales > 0)
     scores = {name: _mean(-values @ factors) for name, values in squares.items()}
@@ -137,7 +140,7 @@ def _of_quantities(
     best = max(titles, key=lambda name: scores[name].value)
     unlearned = np.flatnonzero((errors[MODEL] >= errors[constant]) & (errors[constant] > 0)).tolist()
     own_noise = noise.error(scores[MODEL].influence) / max(-scores[MODEL].value, 1e-30)
-    return Standing(
+    return Scorecard(
         head,
         examples,
         titles,
@@ -158,7 +161,7 @@ def _of_classes(
     noise: _Noise,
     titles: dict[str, str],
     examples: int,
-) -> Standing:
+) -> Scorecard:
     truth = np.arange(head.units) == _classes(head, targets)[:, None] if head.task == "multiclass" else targets > 0.5
     shares = truth.mean(axis=0)
     scores = {name: _class_scores(head, truth, values) for name, values in predictions.items()}
@@ -183,7 +186,7 @@ def _of_classes(
     if head.task == "binary":
         means, shares = np.append(1 - means, means), np.append(1 - shares, shares)
     most = int(np.argmax(np.where(shares > 0, means / shares, 0)))
-    return Standing(
+    return Scorecard(
         head,
         examples,
         titles,

@@ -1,4 +1,4 @@
-"""Gather a model's and the simple rules' predictions on the same examples, for the job and for `evaluate`."""
+"""Gather a model's and the baselines' predictions on the same examples, for the job and for `evaluate`."""
 
 import math
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from tapetrain.base.heads import Head
-from tapetrain.builtin.rules.rule import Forecast, Inputs, Rule
-from tapetrain.builtin.rules.sample import Arrays
+from tapetrain.baselines.kinds import Baseline, Forecast, Inputs
+from tapetrain.baselines.scorecard import MODEL, Scorecard, scorecard_of
 from tapetrain.data.examples import Examples
 from tapetrain.data.order import scramble
-from tapetrain.metrics.standings import MODEL, Standing, standing_of
+from tapetrain.data.sample import Arrays
 
 _MOST_EXAMPLES, _FEWEST_EXAMPLES, _MOST_VALUES = 100_000, 200, 2**22
 _TRACED_STEPS = 150
@@ -29,14 +29,14 @@ def _labels_of(examples: Examples, head: Head) -> int:
 
 def entries(
     head: Head,
-    rules: Mapping[str, Rule],
+    baselines: Mapping[str, Baseline],
     numbers: np.ndarray,
     inputs: Inputs,
     targets: np.ndarray,
     predictions: np.ndarray,
     counted: np.ndarray | bool,
 ) -> Arrays:
-    """A row for each label of these examples that counts: its target, each contestant's prediction, and `numbers`."""
+    """A row for each label of these examples that counts: its target, the predictions, and `numbers`."""
     predictions = predictions.reshape(-1, head.units)
     targets = targets.reshape(-1) if head.indexed else targets.reshape(-1, head.units)
     labels = len(targets) // len(numbers)
@@ -44,26 +44,28 @@ def entries(
     # Of very many labels in one example, such as an image's pixels, some at random will do.
     if (thinning := labels * head.units * _FEWEST_EXAMPLES // _MOST_VALUES) > 1:
         kept &= scramble((numbers[:, None] * labels + np.arange(labels)).ravel(), 0) % thinning == 0
-    found = {MODEL: predictions} | {name: rule.predict(inputs, labels) for name, rule in rules.items()}
+    found = {MODEL: predictions} | {name: baseline.predict(inputs, labels) for name, baseline in baselines.items()}
     rows = {name: values[kept].astype(np.float32) for name, values in found.items()}
     return rows | {"numbers": np.repeat(numbers, labels)[kept], "targets": targets[kept]}
 
 
-def standing(head: Head, rules: Mapping[str, Rule], found: Arrays, blocks: np.ndarray | None) -> Standing | None:
+def scorecard(
+    head: Head, baselines: Mapping[str, Baseline], found: Arrays, blocks: np.ndarray | None
+) -> Scorecard | None:
     """`found` joins the entries of all batches. `blocks` has one for each of its rows."""
     if not len(found["numbers"]):
         return None
-    titles = {name: rule.title for name, rule in rules.items()}
-    predictions = {name: found[name] for name in (MODEL, *rules)}
-    result = standing_of(head, found["targets"], predictions, titles, found["numbers"], blocks)
-    if not isinstance(rule := rules.get("last_value"), Forecast):
+    titles = {name: baseline.title for name, baseline in baselines.items()}
+    predictions = {name: found[name] for name in (MODEL, *baselines)}
+    result = scorecard_of(head, found["targets"], predictions, titles, found["numbers"], blocks)
+    if not isinstance(baseline := baselines.get("last_value"), Forecast):
         return result
-    lines = {"truth": found["targets"], MODEL: found[MODEL], "rule": found[result.best]}
-    return replace(result, trace={name: _end_to_end(values, rule) for name, values in lines.items()})
+    lines = {"truth": found["targets"], MODEL: found[MODEL], "baseline": found[result.best]}
+    return replace(result, trace={name: _end_to_end(values, baseline) for name, values in lines.items()})
 
 
-def _end_to_end(values: np.ndarray, rule: Forecast) -> np.ndarray:
+def _end_to_end(values: np.ndarray, baseline: Forecast) -> np.ndarray:
     """The first target's last forecasts, from windows that lie one horizon apart."""
-    ahead = rule.kernel.shape[1]
-    forecasts = values.reshape(-1, ahead, len(rule.channels))[::-ahead, :, 0][: max(_TRACED_STEPS // ahead, 2)]
+    ahead = baseline.kernel.shape[1]
+    forecasts = values.reshape(-1, ahead, len(baseline.channels))[::-ahead, :, 0][: max(_TRACED_STEPS // ahead, 2)]
     return forecasts[::-1].ravel()

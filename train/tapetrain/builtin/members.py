@@ -1,11 +1,10 @@
-"""A built-in model's output may average several members, or a network and a rule. Each member is trained alone."""
+"""A built-in model's output may average several members, or a network and a baseline. Each member is trained alone."""
 
 from typing import Any
 
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
 from tapetrain.builtin.last_layers import MEMBERS, NETWORK, OUTPUT
-from tapetrain.program.losses import HeadLoss
 from tapetrain.program.network import Network
 from tapetrain.program.objective import Objective, Outputs, Tensors
 from tapetrain.program.outputs import HeadOutput
@@ -18,8 +17,8 @@ def has_members(model: keras.Model) -> bool:
 class MembersObjective(Objective):
     """In training the loss is the members' mean loss, and the metrics are those of their mean."""
 
-    def __init__(self, network: Network, heads: dict[str, HeadOutput], losses: dict[str, HeadLoss]) -> None:
-        super().__init__(network, heads, losses)
+    def __init__(self, network: Network, heads: dict[str, HeadOutput], *others: Any) -> None:
+        super().__init__(network, heads, *others)
         layers = {layer.name: layer for layer in self.model.layers}
         self._last = {name: layers[name + OUTPUT] for name in heads if name + MEMBERS in layers}
         trained = {name: layers.get(name + MEMBERS, layers[name + OUTPUT]).output for name in heads}

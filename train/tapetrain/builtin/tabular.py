@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tapetrain.builtin.column_encoding import Encoded, encode_array, joined
-from tapetrain.builtin.family import Family, Features, Request, RuleInputs, Sizes, initializers, layers, ops
+from tapetrain.builtin.family import BaselineInputs, Family, Features, Request, Sizes, initializers, layers, ops
 from tapetrain.data.column_statistics import of_numbers
 from tapetrain.settings import Fraction
 
@@ -19,7 +19,7 @@ MOST_EMBEDDED_NUMBERS = 256
 _MOST_MEMBERS, _WORK_FOR_ALL_MEMBERS = 8, 2**12
 
 
-class Table(Family):
+class TabularEnsemble(Family):
     name, suits = "mlp", ("table",)
 
     class Settings(BaseModel):
@@ -47,7 +47,7 @@ class Table(Family):
         encoded = encode_array(x, statistics)
         return self.ensemble([embedded_numbers(encoded)], [encoded.standardised, encoded.tails], request)
 
-    def ensemble(self, for_the_network: list[Any], for_the_rule: list[Any], request: Request) -> Features:
+    def ensemble(self, for_the_network: list[Any], baseline_inputs: list[Any], request: Request) -> Features:
         """The members differ only in a scale for each input, and in their last layer."""
         x = joined(for_the_network)
         width, most = x.shape[-1], _MOST_MEMBERS if self.facts.examples < 100_000 else _MOST_MEMBERS // 2
@@ -62,10 +62,10 @@ class Table(Family):
                 layers.Dense(units, "relu", kernel_initializer=start)(hidden)
             )
         hidden = ops.reshape(hidden, (-1, members, hidden.shape[-1]))
-        # A rule's confident mistakes are hard to undo, so a classifier starts afresh if validation can choose.
+        # A baseline's confident mistakes are hard to undo, so a classifier starts afresh if validation can choose.
         starts_afresh = self.facts.validates and not request.regression
-        rule = RuleInputs(joined(for_the_rule), "replaced" if starts_afresh else "corrected")
-        return Features(hidden, has_members=True, for_the_rule=rule)
+        baseline = BaselineInputs(joined(baseline_inputs), "replaced" if starts_afresh else "corrected")
+        return Features(hidden, has_members=True, baseline_inputs=baseline)
 
 
 def embedded_numbers(encoded: Encoded) -> Any:

@@ -21,8 +21,8 @@ def held_in_blocks(hashes: np.ndarray) -> np.ndarray:
     return (1 + hashes % np.uint64(GAP - 1)).astype(np.uint8)
 
 
-def is_held(sides: np.ndarray) -> np.ndarray:
-    return (sides != KEPT) & (sides != GAP)
+def is_held(assigned: np.ndarray) -> np.ndarray:
+    return (assigned != KEPT) & (assigned != GAP)
 
 
 def as_text(values: np.ndarray) -> str:
@@ -40,8 +40,8 @@ class Holdout(BaseModel):
     notes: list[str] = []  # For the plan: how it was chosen.
 
     @classmethod
-    def of(cls, sides: np.ndarray, notes: list[str]) -> "Holdout":
-        chunks = [sides[chunk] for chunk in PerRow(len(sides)).chunks()]
+    def of(cls, assigned: np.ndarray, notes: list[str]) -> "Holdout":
+        chunks = [assigned[chunk] for chunk in PerRow(len(assigned)).chunks()]
         return cls(
             kept=as_text(np.concatenate([np.packbits(chunk == KEPT, bitorder="little") for chunk in chunks])),
             held=as_text(np.concatenate([np.packbits(is_held(chunk), bitorder="little") for chunk in chunks])),
@@ -63,6 +63,6 @@ class Holdout(BaseModel):
 
     def split(self, examples: Examples) -> dict[str, Examples]:
         return {
-            "train": replace(examples, side=self.kept_rows),
-            "validation": replace(examples, side=self.held_rows, held_out=True),
+            "train": replace(examples, subset=self.kept_rows),
+            "validation": replace(examples, subset=self.held_rows, held_out=True),
         }

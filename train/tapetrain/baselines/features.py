@@ -1,4 +1,4 @@
-"""A bounded number of features for the linear rule, from inputs of any kind."""
+"""A bounded number of features for the linear baseline, from inputs of any kind."""
 
 import numpy as np
 

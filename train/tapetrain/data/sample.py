@@ -10,10 +10,19 @@ from tapetrain.base.peers import Peers
 from tapetrain.data.examples import Examples
 from tapetrain.data.order import Order
 from tapetrain.data.streaming.batch_format import BatchFormat
-from tapetrain.formats.columns import places_by_value
+from tapetrain.formats.columns import Column, places_by_value
 
 Arrays = dict[str, np.ndarray]
 _MOST_READ_BYTES, _BATCH_BYTES, _FEWEST = 2**28, 2**22, 32
+
+
+def of_column(examples: Examples, column: Column, most: int = 256) -> list[np.ndarray]:
+    """Some of a column's examples that have a weight above 0."""
+    rows = examples.random_rows(min(most, max(2**24 // examples.example_bytes, 2)))
+    if examples.weights and (counts := examples.take(examples.weights, rows).reshape(len(rows), -1).any(axis=1)).any():
+        rows = rows[counts]
+    parts = rows[:, None] if column.ragged else [rows]
+    return [example for part in parts for example in examples.take(column, part)]
 
 
 def sampled(examples: Examples, most: int) -> np.ndarray:

@@ -1,0 +1,79 @@
+"""A built-in model as the source of a job's model. This is all that the job knows of the families."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tapetrain.base.errors import InputError
+from tapetrain.builtin import families, recipe
+from tapetrain.builtin import model as builtin
+from tapetrain.builtin.family import saving
+from tapetrain.checkpoints import migrations
+from tapetrain.checkpoints.checkpoint import Checkpoint
+from tapetrain.data.needs import DataNeeds
+from tapetrain.data.prepared import Data
+from tapetrain.program.model_source import BuiltModel, Handling, ModelSource
+from tapetrain.settings import Choices, Settings
+
+if TYPE_CHECKING:
+    from tapetrain.program.spec import Spec
+
+# Also for a built-in model that is fine-tuned.
+HANDLING = Handling(
+    has_known_code=True,
+    may_lower_precision=True,
+    skips_weightless_examples=True,
+    validates_as_exported=True,
+    target_scale=builtin.target_scale,
+)
+
+
+class BuiltInModel(ModelSource):
+    def __init__(self, settings: Settings, checkpoint: Checkpoint | None) -> None:
+        self.name, self._checkpoint = settings.model, checkpoint
+        self.needs = DataNeeds(
+            needs_labels=True,
+            takes_nan=True,
+            takes_arrays_of_text=False,
+            may_read_its_labels=False,
+            sorts_columns=True,
+            fills_short_gaps=True,
+            measures_inputs=settings.normalize != "false",
+            is_built_from_statistics=True,
+            holds_out_by_default=families.reads_by_kind(settings.model),
+        )
+
+    def check_settings(self, settings: Settings, resumes: bool) -> None:
+        if not resumes:  # A checkpoint brings its model, and its settings are compared with these.
+            families.check_settings(settings)
+        if settings.label_keys == ():
+            raise InputError("A built-in model needs labels. To train without them, pass model=FILE.py:FUNCTION.")
+        if settings.momentum and settings.optimizer is None:
+            raise InputError("momentum does not apply to adam, the default. Use optimizer=sgd or rmsprop.")
+
+    def choose_tasks(self, data: Data, settings: Settings) -> Choices:
+        return recipe.tasks(data, settings)
+
+    def choose_settings(self, data: Data, settings: Settings) -> Choices:
+        return recipe.choose(data, settings)
+
+    def build(self, spec: Spec, data: Data, settings: Settings) -> BuiltModel:
+        from tapetrain.builtin.first_weights import FirstWeights
+        from tapetrain.builtin.members import MembersObjective, has_members
+        from tapetrain.program.model_card import ModelCard
+
+        if self._checkpoint:  # From the Keras config, so that a resume does not depend on today's families.
+            stored = migrations.architecture_of(self._checkpoint.run, data, spec.heads, settings)
+            model, padded, baselines = builtin.BuiltIn(saving.deserialize_keras_object(stored.config), stored.padded)
+        else:
+            model, padded, baselines = builtin.build(data, spec.heads, settings)
+        spec.params.unread.clear()  # They have been checked against the families' settings.
+        objective = MembersObjective if has_members(model) else None
+        return BuiltModel(
+            model,
+            ModelCard(built_in=True, padded=padded),
+            HANDLING._replace(was_built_for_the_labels=True, objective=objective),
+            saving.serialize_keras_object(model),
+            partial(FirstWeights, model, baselines, data),
+        )
