@@ -12,6 +12,7 @@ from tapetrain.baselines import verdict
 from tapetrain.baselines.scorecard import Scorecard
 from tapetrain.baselines.verdict import Verdict
 from tapetrain.metrics.scorer import pairs
+from tapetrain.metrics.scores import DEFAULTS
 
 _HIGH_WAIT = 0.2
 _SCORES = {
@@ -20,6 +21,8 @@ _SCORES = {
     "multiclass": ("accuracy",),
     "regression": ("rmse",),
 }
+_MOST_PER_EPOCH = 20  # SageMaker reads 40 metrics of a job, and half of them are on the final line.
+_DETAILS = ("pr_auc", "precision", "recall", "tp", "fp", "tn", "fn")  # In the order of the launcher's patterns.
 
 
 @dataclass
@@ -31,7 +34,8 @@ class Log:
     cure_for_waiting: str | None  # None once it has been said.
 
     def epoch(self, record: dict[str, Any], speed: float, waiting: float) -> None:
-        values = {name: value for name, value in record.items() if name not in ("examples", "seconds")}
+        left_out = {"examples", "seconds", *self._unread(record)}
+        values = {name: value for name, value in record.items() if name not in left_out}
         timing = {"examples_per_second": round(speed), "data_wait": round(waiting, 3), "seconds": record["seconds"]}
         rate = self.learning_rate()
         if console.on_terminal():
@@ -70,6 +74,14 @@ class Log:
             if tone == "bad" and not console.is_verbose():
                 console.warn(f"{headline} {detail}")
             console.say(f"{headline} {detail}")
+
+    def _unread(self, record: Mapping[str, Any]) -> list[str]:
+        """The default metrics of several heads that SageMaker has no room for. metrics.json still has them."""
+        heads = [key for key, head in self.heads.items() if all(f"{key}_{it}" in record for it in DEFAULTS[head.task])]
+        names = [f"{split}{head}_{score}" for score in _DETAILS for head in sorted(heads) for split in ("", "val_")]
+        details = [name for name in names if name in record and name != self.monitor]
+        others = record.keys() - {"epoch", "examples", "seconds", *details}
+        return details[max(_MOST_PER_EPOCH - len(others), 0) :]
 
     def _headline(self, record: Mapping[str, float | None]) -> str:
         """The figures for one line of a terminal: the losses, the monitored metric and each head's main scores."""
