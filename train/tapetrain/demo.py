@@ -1,4 +1,4 @@
-"""The demo's data: noisy sensor traces, of which about one in twenty drifts on a few channels."""
+"""The demo's data: noisy sensor traces, of which about one in twenty drifts up or down on half its channels."""
 
 import json
 import re
@@ -109,6 +109,7 @@ def _write_archive(path: Path, count: int, seed: int) -> None:
 def _traces(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
     traces = random.standard_normal((len(labels), STEPS, FEATURES), np.float32)
     onsets = random.uniform(0.3 * STEPS, 0.8 * STEPS, (len(labels), 1))
-    drifts = 0.6 * np.clip((np.arange(STEPS) - onsets) / 20, 0, 1) * labels[:, None]
-    traces[:, :, :4] += drifts[:, :, None].astype(np.float32)
+    sizes = random.choice([-2, 2], len(labels)) * labels  # No linear model can detect a drift of either sign.
+    drifts = sizes[:, None] * np.clip((np.arange(STEPS) - onsets) / 20, 0, 1)
+    traces[:, :, : FEATURES // 2] += drifts[:, :, None].astype(np.float32)
     return traces.astype("<f4", copy=False)
