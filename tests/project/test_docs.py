@@ -2,26 +2,15 @@
 
 import re
 import runpy
-import shlex
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from manual import PAGES, blocks, run
 from support import ROOT, assert_all_close, command, metrics_of, save, table
 from table_support import customers
-
-PAGES = {page.name: page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-LOCAL_COMMANDS = {"train", "demo", "inspect", "predict", "evaluate", "compare"}
-
-
-def blocks(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
-
-
-def local_commands(text):
-    lines = (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines())
-    return [words[1:] for words in lines if words[:1] == ["tapetrain"] and words[1] in LOCAL_COMMANDS]
+from tapetrain.checkpoints import identity
+from tapetrain.settings import TABLE
 
 
 @pytest.mark.processes
@@ -36,7 +25,7 @@ def local_commands(text):
         "models.md",
         "from-fit.md",
         "resuming.md",
-        "results.md",
+        "predicting.md",
     ],
 )
 def test_a_pages_commands_and_code_run(page):
@@ -46,22 +35,12 @@ def test_a_pages_commands_and_code_run(page):
     frame = customers(60).drop(columns=["meter", "vip", "note"])
     frame.to_csv("churn.csv", index=False)
     frame.drop(columns="churn")[:5].to_csv("new.csv", index=False)
-    scope, ran = {"np": np}, 0
-    if page == "results.md":
+    scope = {"np": np}
+    if page == "predicting.md":
         assert command("demo", "--size", "1MB", "--epochs", 1) == 0
         assert metrics_of("runs/demo")["steps"] == 3
         exec("import tensorflow as tf", scope)
-    for language, text in blocks(page):
-        if file := re.match(r"# (\w+\.py)\n", text):
-            Path(file[1]).write_text(text)
-        elif language == "python":
-            exec(text, scope)
-            ran += 1
-        else:
-            for words in local_commands(text):
-                assert command(*words) == 0, words
-                ran += 1
-    assert ran
+    assert run(blocks(page), scope)
 
 
 def test_the_loop_on_the_step_page_equals_a_whole_batch():
@@ -82,6 +61,19 @@ def test_the_loop_on_the_step_page_equals_a_whole_batch():
 
 def test_the_settings_page_is_current():
     assert PAGES["settings.md"].read_text() == runpy.run_path(ROOT / "docs/settings.py")["page"]()
+
+
+def test_the_resuming_page_lists_the_settings_that_may_change():
+    def listed_after(words):
+        return set(re.findall(r"`(\w+)`", PAGES["resuming.md"].read_text().split(words)[1].partition("\n")[0]))
+
+    # A resume compares these by what they lead to, such as the data's content, the batch's size or the model's layers.
+    by_their_effect = {"model", "input_keys", "label_keys", "weight_key", "ignore_keys", "task", "positive_label"}
+    by_their_effect |= {"batch_size", "micro_batch_size", "accumulation_steps", "optimizer", "learning_rate"}
+    by_their_effect |= {"decay_steps", "keep", "monitor", "augment"}
+    assert listed_after("may change on a resume:") == identity._NOT_COMPARED - by_their_effect - {"resume"}
+    on_continue = {name.removesuffix(" of the optimizer") for name in identity._MAY_CHANGE_ON_CONTINUE}
+    assert listed_after("also lets these change:") == on_continue & TABLE.keys()
 
 
 def test_every_message_on_the_errors_page_is_in_the_source():
