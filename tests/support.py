@@ -102,9 +102,9 @@ def trained(*arguments, **settings):
 
 
 def plan(run):
-    from tapetrain.results import plan_of
+    from tapetrain.plan import plan_of
 
-    return plan_of(run.run).rows()
+    return plan_of(run.run)
 
 
 def weights_of(run):

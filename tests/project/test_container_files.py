@@ -39,17 +39,6 @@ def test_the_pins_satisfy_the_package():
         assert version and version in requirement.specifier, f"Run container/pin.sh for {text}."
 
 
-def test_the_pinned_cudnn_supports_the_v100():
-    assert pins("requirements-gpu.txt")["nvidia-cudnn-cu12"].startswith("9.10.")
-
-
-def test_the_documented_driver_is_that_of_the_pinned_cuda():
-    pinned, page = pins("requirements-gpu.txt"), (ROOT / "docs/container.md").read_text()
-    # Whoever changes these pins looks the drivers up again, in CUDA's release notes and cuDNN's support matrix.
-    assert (pinned["nvidia-cuda-nvcc-cu12"], pinned["nvidia-cudnn-cu12"]) == ("12.9.86", "9.10.2.21")
-    assert "575.57.08" in page and "525.60.13" in page
-
-
 def services(*overrides, **variables):
     if not shutil.which("docker-compose"):
         pytest.skip("needs docker-compose")

@@ -13,7 +13,6 @@ import numpy as np
 import tapetrain
 from tapetrain.base import console, earlier_runs, gates
 from tapetrain.base.folders import Output
-from tapetrain.base.hardware import Hardware
 from tapetrain.base.inputs import by_column, column_inputs
 from tapetrain.base.runtime import keras, tf
 from tapetrain.baselines.kinds import Baselines
@@ -22,13 +21,12 @@ from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.windows import Windows
-from tapetrain.kernels import library
 from tapetrain.metrics import scores
 from tapetrain.metrics.scorer import Scorer
 from tapetrain.metrics.sums import MetricSums
+from tapetrain.plan import plan_of
 from tapetrain.report.log import Log
 from tapetrain.report.page import write_report
-from tapetrain.report.plan import Plan
 from tapetrain.report.summary import RunSummary, spelt_settings, write_metrics
 from tapetrain.report.tensorboard import TensorBoard
 from tapetrain.report.thresholds import best_thresholds
@@ -36,9 +34,7 @@ from tapetrain.report.verdicts import verdicts
 from tapetrain.run import Outcome, Run
 from tapetrain.serving.export import Exporter
 from tapetrain.serving.losses import stored_losses
-from tapetrain.training.execution import FAST_KERNELS, ExecutionPlan, would_gain_from_bfloat16
 from tapetrain.training.hooks import EpochListener, Hook
-from tapetrain.training.runner import Runner
 
 
 class Results:
@@ -51,13 +47,22 @@ class Results:
             self._exporter.manifest.note_columns(train)
             self._exporter.check()
         cure = trainer.runner.loader.cure_for_waiting
-        self._log = Log(trainer.scorer.heads, trainer.best.monitor, trainer.epochs, trainer.learner.learning_rate, cure)
+        gated = [gate.metric for gate in run.settings.all_gates]
+        self._log = Log(
+            trainer.scorer.heads,
+            trainer.best.monitor,
+            trainer.epochs,
+            trainer.learner.learning_rate,
+            cure,
+            gated,
+            run.may_overlap,
+        )
 
     def start(self) -> list[Hook]:
         """Print the plan, and give the hooks that report each epoch."""
         trainer, state = self._trainer, self._trainer.state
         self._make_room()  # Only now, when nothing more can be refused, so that a mistake in a setting moves nothing.
-        console.table("Plan", plan_of(self._run).rows())
+        console.table("Plan", plan_of(self._run))
         if state.steps:
             console.say(f"Resuming from step {state.steps:,}, with {console.counted(state.epoch, 'epoch')} done.")
         if state.position > (trainer.epochs, 0):
@@ -117,73 +122,7 @@ class Results:
         self._log.end(summary.metrics, self._output, summary.how_to_resume)
         self._log.baselines(summary.scorecards.get(summary.scored_on, {}), summary.scored_on)
         self._log.verdicts(verdicts(summary))
-        if passed := [result for result in summary.metrics["gates"] if result["passed"]]:
-            console.say(f"Passed: {gates.describe(passed)}.")
-
-
-def plan_of(run: Run) -> Plan:
-    trainer, settings, model = run.trainer, run.settings, run.served.model
-    learner, runner, recipe = trainer.learner, trainer.runner, run.description.recipe
-    windows, augmentation = Windows.of(run.data.train), runner.loader.augmentation
-    return Plan(
-        data=run.data,
-        heads=trainer.scorer.heads,
-        head_notes={name: _head_notes(run, name) for name in trainer.scorer.heads},
-        weights_per_position=bool(learner.program.format.weights_shape),
-        model_name=model.name,
-        parameters=sum(math.prod(weight.shape) for weight in model.weights),
-        trainable_parameters=sum(math.prod(weight.shape) for weight in model.trainable_weights),
-        optimizers=[type(optimizer).__name__ for optimizer in learner.update.optimizers],
-        learning_rate=run.description.model.optimizer.get("learning_rate"),
-        chosen={name: value for name, value in recipe.items() if settings.value_of(name) == value},
-        batching=runner.batching,
-        epochs=trainer.epochs,
-        data_notes={
-            "windows": str(windows or ""),
-            "augment": f"{augmentation.name}, on each training example" if augmentation else None,
-        },
-        training_notes={
-            "step": runner.describe_step(),
-            "split": runner.split_note,
-            "export": run.served.describe(),
-            "monitor": trainer.best.describe(),
-            "device": runner.describe_devices(),
-            "recurrent": _recurrent_note(runner.training.plan),
-            "precision": _precision_note(runner, learner.devices.hardware),
-        },
-    )
-
-
-def _recurrent_note(plan: ExecutionPlan) -> str | None:
-    """What the LSTM and GRU layers run on. They are named only where they have to do without the fastest kernel."""
-    notes = [kernel if kernel in FAST_KERNELS else f"{name!r} on {kernel}" for name, kernel in plan.recurrent]
-    if notes and plan.native_kernels and plan.xla == "none":
-        if not (loaded := library.load()):
-            return (
-                "standard operations, which are slower: the native kernel is not built. "
-                "Install tapetrain again, on Linux with a C compiler"
-            )
-        notes = [f"{note}, with {loaded.instructions}" if note in FAST_KERNELS else note for note in notes]
-    return "; ".join(dict.fromkeys(notes)) or None
-
-
-def _precision_note(runner: Runner, hardware: Hardware) -> str | None:
-    if runner.training.plan.bfloat16:
-        return "convolutions train in bfloat16; the weights, validation and the export are float32"
-    if would_gain_from_bfloat16(hardware, runner.facts, runner.batching):
-        return "float32; precision=mixed_bfloat16 would train this model faster, with coarser rounding"
-    return None
-
-
-def _head_notes(run: Run, name: str) -> list[str]:
-    head, output_of = run.description.model.heads[name], run.served.network.output_of
-    notes = ["the model's own loss" if head.loss == "the model's own" else head.loss]
-    if output := run.served.heads.get(name):
-        notes += [output.describe(), f"output {output_of[name]!r}" if len(output_of) > 1 else ""]
-    by_default = run.settings.task == "auto" or "task" in run.description.recipe
-    if head.task == "regression" and run.data.statistics["train"].labels[name].whole and by_default:
-        notes.append("these whole numbers are read as quantities, which task=multiclass overrides")
-    return [note for note in notes if note]
+        self._log.gates(summary.metrics["gates"])
 
 
 def summarise(run: Run, outcome: Outcome) -> RunSummary:
@@ -221,7 +160,7 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
     class_weights = run.settings.per_head("class_weight", trainer.scorer.heads)
     summary = RunSummary(
         metrics=metrics,
-        plan=plan_of(run).rows(),
+        plan=plan_of(run),
         monitor=best.monitor,
         higher_is_better=trainer.scorer.directions(validates=False),
         heads=trainer.scorer.heads,
@@ -243,6 +182,7 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
         class_weighted=tuple(head for head, weights in class_weights.items() if weights),
         has_fitted=not state.history or _has_fitted(state.history[-1], trainer.scorer, run.data),
         learned_from_held_out=run.solver.refits,
+        may_overlap=run.may_overlap,
         stopped_early=best.wants_to_stop(state) or state.stop_training,
         too_small_to_spare=run.settings.validation_split is None and run.needs.holds_out_by_default,
     )
@@ -315,9 +255,8 @@ def _derived_settings(run: Run) -> dict[str, Any]:
 
 def _performance(state: TrainState, batching: Batching) -> dict[str, float | None]:
     seconds = state.train_seconds + state.epoch_seconds
-    examples = state.epoch * batching.examples_before(batching.steps_per_epoch) + batching.examples_before(
-        state.step_in_epoch
-    )
+    examples = state.epoch * batching.examples_before(batching.steps_per_epoch)
+    examples += batching.examples_before(state.step_in_epoch)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "examples_per_second": round(examples / seconds, 1) if seconds else None,

@@ -51,6 +51,12 @@ class Run:
     def __post_init__(self) -> None:
         self.resumed_from_step = self.trainer.state.steps
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether the data that is scored may hold training examples. A holdout never does."""
+        given = [examples for split, examples in self.data.splits.items() if split != "train" and not examples.held_out]
+        return bool(given) and self.settings.allow_overlap == "true"
+
     def checkpoint(self) -> Checkpoint:
         return self.trainer.checkpoint(self.description)
 

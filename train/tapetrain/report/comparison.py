@@ -47,6 +47,8 @@ def compare(paths: Sequence[Path], by: str | None, as_json: bool) -> None:
         runs = _best_first(runs, metric, higher)
     if reason:
         console.warn(reason)
+    if overlapping := [run.name for run in runs if run.metrics.get("settings", {}).get("allow_overlap") == "true"]:
+        console.warn(f"The scores of {console.some(overlapping)} may include training examples: allow_overlap is set.")
     if as_json:
         click.echo(json.dumps({"by": metric, "higher_is_better": higher, "runs": list(map(_as_json, runs))}, indent=2))
         return

@@ -1,10 +1,10 @@
 """The lines of a job's log. SageMaker reads metrics from the `name=value;` ones."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tapetrain.base import console
+from tapetrain.base import console, gates
 from tapetrain.base.folders import Output
 from tapetrain.base.heads import Head
 from tapetrain.base.job_files import METRICS_FILE, MODEL_VERSION, REPORT_FILE
@@ -32,6 +32,8 @@ class Log:
     epochs: int
     learning_rate: Callable[[], float | None]
     cure_for_waiting: str | None  # None once it has been said.
+    gated: Collection[str] = ()  # The metrics that gates test.
+    may_overlap: bool = False  # Whether allow_overlap lets the scored data hold training examples.
 
     def epoch(self, record: dict[str, Any], speed: float, waiting: float) -> None:
         left_out = {"examples", "seconds", *self._unread(record)}
@@ -45,7 +47,7 @@ class Log:
         else:
             values |= {} if rate is None else {"learning_rate": rate}
             # SageMaker must not take a user's metric named final_* for a figure of the exported weights.
-            console.verbatim(pairs(values | timing).replace(" final_", r" final\x5f"))
+            console.verbatim(self._flagged(pairs(values | timing).replace(" final_", r" final\x5f")))
         if waiting > _HIGH_WAIT and record["seconds"] > 1 and self.cure_for_waiting:
             console.warn(f"{waiting:.0%} of that epoch was spent waiting for data. {self.cure_for_waiting}.")
             self.cure_for_waiting = None
@@ -53,7 +55,7 @@ class Log:
     def end(self, metrics: dict[str, Any], output: Output, how_to_resume: str) -> None:
         final = metrics["final"]
         if final and not console.on_terminal():
-            console.verbatim(pairs({f"final_{name}": value for name, value in final.items()}))
+            console.verbatim(self._flagged(pairs({f"final_{name}": value for name, value in final.items()})))
         weights = f"epoch {final['epoch']}" if "epoch" in final else f"step {metrics['steps']:,}"
         rows = {"result": self._headline(final)} if final else {}
         rows |= {
@@ -67,7 +69,7 @@ class Log:
     def baselines(self, scorecards: Mapping[str, Scorecard], split: str) -> None:
         for name, scorecard in scorecards.items() if split != "train" else ():
             of_head = f", for {name!r}" if len(self.heads) > 1 else ""
-            console.table(f"Beside the baselines, on the {split} data{of_head}", verdict.rows(scorecard))
+            console.table(self._flagged(f"Beside the baselines, on the {split} data{of_head}"), verdict.rows(scorecard))
 
     def verdicts(self, verdicts: Iterable[Verdict]) -> None:
         for tone, headline, detail in verdicts:
@@ -79,21 +81,27 @@ class Log:
         """The default metrics of several heads that SageMaker has no room for. metrics.json still has them."""
         heads = [key for key, head in self.heads.items() if all(f"{key}_{it}" in record for it in DEFAULTS[head.task])]
         names = [f"{split}{head}_{score}" for score in _DETAILS for head in sorted(heads) for split in ("", "val_")]
-        details = [name for name in names if name in record and name != self.monitor]
+        details = [name for name in names if name in record and name not in (self.monitor, *self.gated)]
         others = record.keys() - {"epoch", "examples", "seconds", *details}
         return details[max(_MOST_PER_EPOCH - len(others), 0) :]
+
+    def gates(self, results: list[dict[str, Any]]) -> None:
+        if passed := [result for result in results if result["passed"]]:
+            console.say(self._flagged(f"Passed: {gates.describe(passed)}."))
+
+    def _flagged(self, scores: str) -> str:
+        return f"{scores} (may include training examples)" if self.may_overlap else scores
 
     def _headline(self, record: Mapping[str, float | None]) -> str:
         """The figures for one line of a terminal: the losses, the monitored metric and each head's main scores."""
         values = {name: value for name, value in record.items() if name not in ("epoch", "examples", "seconds")}
         split = next((prefix for prefix in ("test_", "val_") if f"{prefix}loss" in values), "")
-        several = len(self.heads) > 1
         scores = [
-            split + f"{name}_" * several + score
+            f"{split}{name}_{score}" if len(self.heads) > 1 else split + score
             for name, head in self.heads.items()
             for score in _SCORES.get(head.task, ("loss",))
         ]
         known = [name for name, value in values.items() if value is not None]
         main = [name for name in dict.fromkeys(["loss", f"{split}loss", self.monitor or "", *scores]) if name in known]
         # A model's own step may log none of these.
-        return "  ".join(f"{name} {values[name]:#.4g}" for name in main or known[:4])
+        return self._flagged("  ".join(f"{name} {values[name]:#.4g}" for name in main or known[:4]))

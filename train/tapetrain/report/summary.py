@@ -35,6 +35,7 @@ class RunSummary:
     class_weighted: tuple[str, ...] = ()  # The heads that have class weights.
     has_fitted: bool = True  # Whether the model did better than guessing on the training data.
     learned_from_held_out: bool = False  # Whether a forecast's baseline was fitted again after its validation.
+    may_overlap: bool = False  # Whether allow_overlap lets the scored data hold training examples.
     stopped_early: bool = False  # By patience, or by a callback.
     too_small_to_spare: bool = False  # Whether validation_split=auto held out nothing for that reason.
 

@@ -19,7 +19,8 @@ def verdicts(summary: RunSummary) -> list[Verdict]:
     for name, scorecard in summary.scorecards.get(split, {}).items():
         subject = subject_of(name, len(summary.heads))
         verdict = judge(scorecard, subject, DATA_NAMES[split])
-        if split != "train" or verdict.tone == "bad":  # Doing well on the training data is no reason for praise.
+        # Doing well on training examples is no reason for praise.
+        if verdict.tone == "bad" or not (split == "train" or summary.may_overlap):
             found.append(verdict)
         if split == "test" and (validated := summary.scorecards.get("validation", {}).get(name)):
             found += _on_the_test(subject, validated, scorecard)
@@ -48,6 +49,12 @@ def _on_the_run(summary: RunSummary) -> Iterator[Verdict]:
             "note",
             "Nothing here was measured on new examples, so the job has no measure of the model.",
             f"These figures come from the training data, and cannot show overfitting. {cure}",
+        )
+    if summary.may_overlap:
+        yield Verdict(
+            "bad",
+            "The scores may include training examples, so they do not show how the model does on new ones.",
+            "allow_overlap is set. Leave it out to have such data refused.",
         )
     if skipped := metrics["skipped_steps"]:
         yield Verdict(
