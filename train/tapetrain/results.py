@@ -122,7 +122,7 @@ class Results:
         self._log.end(summary.metrics, self._output, summary.how_to_resume)
         self._log.baselines(summary.scorecards.get(summary.scored_on, {}), summary.scored_on)
         self._log.verdicts(verdicts(summary))
-        self._log.gates(summary.metrics["gates"])
+        self._log.passed_gates(summary.metrics["gates"])
 
 
 def summarise(run: Run, outcome: Outcome) -> RunSummary:

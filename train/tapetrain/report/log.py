@@ -85,7 +85,7 @@ class Log:
         others = record.keys() - {"epoch", "examples", "seconds", *details}
         return details[max(_MOST_PER_EPOCH - len(others), 0) :]
 
-    def gates(self, results: list[dict[str, Any]]) -> None:
+    def passed_gates(self, results: list[gates.Result]) -> None:
         if passed := [result for result in results if result["passed"]]:
             console.say(self._flagged(f"Passed: {gates.describe(passed)}."))
 
