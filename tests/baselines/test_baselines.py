@@ -189,3 +189,13 @@ def test_a_monitor_that_turns_nan_ends_the_job_with_the_row():
     run = started("mlp", table(), validation=validation, check="quick", epochs=3, patience=1, model_units=2)
     with pytest.raises(JobError, match=r"val_loss is not finite after epoch 1\. Row 100 of 'X' in validation\.npz"):
         run.train_and_score(())
+
+
+def test_balanced_class_weights_leave_the_baselines_of_a_regression_head_alone():
+    rows = table(100)
+    save("train.npz", X=rows["X"], kind=rows["y"], size=rows["X"][:, 0] + rows["X"][:, 2])
+    data = prepared(input_keys="X", label_keys="kind,size")
+    heads = infer_heads(data.splits, data.statistics, parse_settings({}))[0]
+    plain = fit_baselines(data, heads, {}, ALONE)
+    balanced = fit_baselines(data, heads, dict.fromkeys(heads, "balanced"), ALONE)
+    np.testing.assert_array_equal(balanced["size"]["linear"].bias, plain["size"]["linear"].bias)

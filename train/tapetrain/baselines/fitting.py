@@ -38,7 +38,7 @@ def fit_baselines(
         # The forecast's linear baseline reads only the targets' own past.
         has_more = not followed or len(data.inputs) > 1 or _channels(data, followed.input) > len(followed.channels)
         if has_more and has_a_linear_baseline(head):
-            baseline = _linear(data, head, head.class_weights(class_weights.get(name)), peers)
+            baseline = _linear(data, head, class_weights.get(name), peers)
             if baseline and "linear" in baselines[name]:
                 baselines[name]["linear_of_all_inputs"] = replace(baseline, title="a linear model of all inputs")
             elif baseline:
@@ -125,7 +125,7 @@ def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, p
     return baselines
 
 
-def _linear(data: Data, head: Head, class_weights: np.ndarray | None, peers: Peers) -> Linear | None:
+def _linear(data: Data, head: Head, class_weight: object, peers: Peers) -> Linear | None:
     train = data.train
     readings = {
         name: features.reading_of(described, are_tokens(described, sample.of_column(train, train.inputs[name])))
@@ -146,23 +146,22 @@ def _linear(data: Data, head: Head, class_weights: np.ndarray | None, peers: Pee
         return None
     mean, spread = features.scales(table)
     table = features.standardised(table, mean, spread, out=table)
-    kernel, bias = fit_head(head, table, found["targets"], found["weights"], class_weights, train.windowed)
+    kernel, bias = fit_head(head, table, found["targets"], found["weights"], class_weight, train.windowed)
     return Linear("a linear model", readings, known, mean, spread, kernel, bias, ACTIVATIONS[head.task])
 
 
 def fit_head(
-    head: Head,
-    x: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-    class_weights: np.ndarray | None,
-    in_order: bool = False,
+    head: Head, x: np.ndarray, targets: np.ndarray, weights: np.ndarray, class_weight: object, in_order: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a head's values or logits on the features `x`. Give the kernel and the bias."""
+    """Fit a head's values or logits on the features `x`. Return the kernel and the bias.
+
+    `class_weight` is the head's value of that setting. A regression ignores it, since "balanced" goes to every head.
+    """
     if head.classifies and not np.all(counts := head.is_label(targets)):
         x, targets, weights = x[counts], targets[counts], weights[counts]
     y = np.eye(head.units)[targets] if head.indexed else targets.reshape(len(targets), -1).astype(np.float64)
     kernel, bias = linear.fit(x, y, weights, ACTIVATIONS[head.task], in_order)
+    class_weights = head.class_weights(class_weight) if head.classifies else None
     if class_weights is None:
         return kernel, bias
     odds = np.log(np.maximum(class_weights, 1e-6))  # Weighting the classes moves only the best bias.

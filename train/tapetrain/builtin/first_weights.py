@@ -46,11 +46,8 @@ class FirstWeights(Solver):
                 self._set_forecast(self._candidates)
             class_weights = settings.per_head("class_weight", self.heads)
             for name, baseline in self.baselines.items():
-                head = self.heads[name]
                 if baseline and (baseline.role != "replaced" or "validation" in self.data.splits):
-                    self._set_linear(
-                        head, baseline, head.class_weights(class_weights[name] if head.classifies else None)
-                    )
+                    self._set_linear(self.heads[name], baseline, class_weights[name])
         self._broadcast_frozen_weights()
         return self._baselines_alone()
 
@@ -108,8 +105,8 @@ class FirstWeights(Solver):
         layer, (kernels, bias) = self._layer(forecaster.BASELINE), candidates.blended(self._shares)
         layer.set_weights([kernels.reshape(layer.kernel.shape), bias])
 
-    def _set_linear(self, head: Head, baseline: BaselineInputs, class_weights: np.ndarray | None) -> None:
-        """Beside a forecast's own baseline, this one is fitted to what that misses."""
+    def _set_linear(self, head: Head, baseline: BaselineInputs, class_weight: object) -> None:
+        """Fit a head's linear baseline. In a forecast, it is fitted to the errors of the forecast's own baseline."""
         is_forecast = self.is_a_forecast and head.name in self._forecasted
         output = self._layer(head.name + last_layers.OUTPUT)
         read = self._reader([baseline.values, output.input] if is_forecast else [baseline.values])
@@ -134,7 +131,7 @@ class FirstWeights(Solver):
         mean, spread = features.scales(table)
         spread = np.where(spread > 1e-6, spread, np.inf) / baseline.emphasis  # A smaller one is float32's rounding.
         x, in_order = features.standardised(table, mean, spread), self.data.train.windowed or is_forecast
-        kernel, bias = fitting.fit_head(head, x, found["targets"], found["weights"], class_weights, in_order)
+        kernel, bias = fitting.fit_head(head, x, found["targets"], found["weights"], class_weight, in_order)
         kernel, share = kernel / spread[:, None], 1.0
         bias = bias - mean @ kernel
         if is_forecast and (validation := self.data.splits.get("validation")):
