@@ -31,7 +31,7 @@ from tapetrain.training import behaviour, callbacks, optimizers, resuming
 from tapetrain.training.devices import Devices, find_devices
 from tapetrain.training.execution import ModelFacts, copies_stay_on_device, micro_batch_limits
 from tapetrain.training.exported_weights import ExportedWeights
-from tapetrain.training.hooks import BestEpoch, Hook, Plateau
+from tapetrain.training.hooks import BestEpoch, Plateau
 from tapetrain.training.model_facts import facts_of
 from tapetrain.training.monitoring import check_computable
 from tapetrain.training.runner import Runner
@@ -144,8 +144,8 @@ class Assembly:
         first_epoch: int,
         least_gain: float,
     ) -> Trainer:
-        settings, validation = self.settings, self.data.splits.get("validation")
-        validates = validation is not None
+        settings, splits, cluster = self.settings, self.data.splits, self.cluster
+        validates = "validation" in splits
         optimizer = choice.optimizer if choice.is_among(learner.update.optimizers) else None
         given = loading.callbacks(settings.callbacks, self.code)
         given = callbacks.checked(given, optimizer, scorer.log_directions(validates))
@@ -157,14 +157,13 @@ class Assembly:
         with learner.optimizer_attached():
             every_step = callbacks.has_hooks(given, callbacks.STEP_HOOKS)
             every_test_step = callbacks.has_hooks(given, callbacks.TEST_STEP_HOOKS)
-            runner = Runner(learner, facts, loader, scorer, self.cluster, settings, every_step, every_test_step)
-            runner.check_full_batches(self.data.splits)
-        hooks: list[Hook] = [Plateau(choice.schedule.plateau_factor, best)] if settings.lr_schedule == "plateau" else []
-        if given:
-            params = {"verbose": 0, "epochs": settings.epochs, "steps": loader.batching.steps_per_epoch}
-            hooks.append(callbacks.KerasCallbacks(given, learner, scorer, runner.added_up, self.cluster, params))
+            runner = Runner(learner, facts, loader, scorer, cluster, settings, every_step, every_test_step)
+            runner.check_full_batches(splits)
+        plateau = Plateau(choice.schedule.plateau_factor, best) if settings.lr_schedule == "plateau" else None
+        params = {"verbose": 0, "epochs": settings.epochs, "steps": loader.batching.steps_per_epoch}
+        called = callbacks.KerasCallbacks(given, learner, scorer, runner.added_up, cluster, params) if given else None
         return Trainer(
-            learner, runner, scorer, best, exported, hooks, validation, settings.epochs, self.cluster, on_device
+            learner, runner, scorer, best, exported, plateau, called, splits, settings.epochs, cluster, on_device
         )
 
 

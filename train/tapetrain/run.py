@@ -91,7 +91,7 @@ class Run:
         except signals.Stopped as stopped:
             if not trainer.state.steps:
                 raise
-            return Outcome(*trainer.exported.choose_when_stopped(trainer.state), stopped=stopped)
+            return Outcome(*trainer.exported.assign(trainer.state), stopped=stopped)
 
     @cached_property
     def judge(self) -> Judge:
@@ -105,9 +105,9 @@ class Run:
             appraisal = Appraisal(fit_baselines(self.data, heads, class_weights, self.trainer.cluster))
             appraisal.before_the_test(self.judge)
             self.solver.refit()
-        if not (test := self.data.splits.get("test")):
+        if "test" not in self.data.splits:
             return Outcome(record, sums, appraisal=appraisal)
-        values, test_sums = self.trainer.evaluate("test", test)
+        values, test_sums = self.trainer.evaluate("test")
         if values.get("test_loss", 0) is None and (cause := self.judge.where_not_finite("test")):
             console.warn(f"{cause}, so the test data's metrics are undefined.")
         appraisal.on_the_test(self.judge)

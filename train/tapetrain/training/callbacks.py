@@ -28,8 +28,6 @@ _SETTING_THE_RATE = (_stock.ReduceLROnPlateau, _stock.LearningRateScheduler)
 
 
 class KerasCallbacks(Hook):
-    changes_weights = reads_logs = True
-
     def __init__(
         self,
         callbacks: list[keras.callbacks.Callback],
@@ -41,6 +39,7 @@ class KerasCallbacks(Hook):
     ) -> None:
         self._history = _stock.History()
         self._callbacks = [*callbacks, self._history]
+        self._called_here = self._callbacks if cluster.is_first else []
         self._model, self._changeable, self._keep = learner.program.model, learner.changeable_variables(), learner.keep
         self._scorer, self._added_up = scorer, added_up
         self._cluster, self._params = cluster, params
@@ -50,12 +49,12 @@ class KerasCallbacks(Hook):
         self.every_test_step = has_hooks(callbacks, TEST_STEP_HOOKS)
 
     def on_train_begin(self, state: TrainState) -> None:
+        """Call this at every start of a job, resumed or not."""
         self._as_traced = self._what_the_step_follows()
-        if self._cluster.is_first:
-            for callback in self._callbacks:
-                with _blaming(callback):
-                    callback.set_model(self._model)
-                    callback.set_params(self._params)
+        for callback in self._called_here:
+            with _blaming(callback):
+                callback.set_model(self._model)
+                callback.set_params(self._params)
         self._model.stop_training = state.stop_training
         if state.position == (0, 0):
             return self._call(state, "on_train_begin", {})
@@ -65,7 +64,7 @@ class KerasCallbacks(Hook):
             if state.begun[0] == state.epoch:
                 self._call(state, "on_epoch_begin", state.epoch, {})
         self._memory.restore(state)
-        for callback in self._callbacks if self._cluster.is_first else ():
+        for callback in self._called_here:
             if type(callback) is _stock.CSVLogger and not callback.append:
                 self._log_past_epochs(callback)
 
@@ -81,11 +80,9 @@ class KerasCallbacks(Hook):
         if self.every_step:
             self._keep()
         if not all(map(operator.is_, self._as_traced, self._what_the_step_follows())):
-            first = (
-                f"Set epochs={state.epoch}, and this run ends with the first phase's model."
-                if state.epoch
-                else "Do that before the job."
-            )
+            first = "Do that before the job."
+            if state.epoch:
+                first = f"Set epochs={state.epoch}, and this run ends with the first phase's model."
             raise InputError(
                 f"In epoch {state.epoch + 1} a callback compiled the model again, or changed which layers are "
                 f"trainable, and a job cannot follow that. {first} For a next phase, load model/model.keras, unfreeze "
@@ -119,13 +116,11 @@ class KerasCallbacks(Hook):
         added = {name: float(value) if np.isfinite(value) else None for name, value in numbers.items()}
         state.history[-1] = self._cluster.gather(state.history[-1] | added)[0]
 
-    def after_training(self, state: TrainState) -> None:
+    def on_train_end(self, state: TrainState) -> None:
+        """What the callbacks change here is not checkpointed."""
         self._call(state, "on_train_end", {name: values[-1] for name, values in self._history.history.items()})
 
-    def wants_to_stop(self, state: TrainState) -> bool:
-        return state.stop_training and state.epoch > 0
-
-    def before_saving(self, state: TrainState) -> None:
+    def save(self, state: TrainState) -> None:
         self._memory.save(state)
 
     def restored_epoch(self) -> int | None:
@@ -146,7 +141,7 @@ class KerasCallbacks(Hook):
 
     def _call(self, state: TrainState, hook: str, *arguments: Any) -> None:
         with self._passing_changes_on(state), keras_compat.on_one_device(self._model):
-            for callback in self._callbacks if self._cluster.is_first else ():
+            for callback in self._called_here:
                 with _blaming(callback):
                     getattr(callback, hook)(*arguments)
             state.stop_training = bool(self._model.stop_training)

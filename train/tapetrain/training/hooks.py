@@ -13,7 +13,6 @@ from tapetrain.base.runtime import tf
 from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.metrics.scorer import Directions
-from tapetrain.metrics.sums import MetricSums
 from tapetrain.settings import Settings
 from tapetrain.training.monitoring import MonitorUndefined
 from tapetrain.training.steps.custom_update import CustomUpdate
@@ -28,48 +27,17 @@ class Diverged(JobError):
 
 
 class Hook:
-    changes_weights = False  # Whether the last epoch's validation may not describe the weights that training leaves.
-    reads_logs = False  # Whether it takes the figures by the meaning that they have under `fit`.
-
-    def on_train_begin(self, state: TrainState) -> None:
-        """Called at every start of a job, resumed or not."""
-
     def on_epoch_begin(self, state: TrainState) -> None:
         """Called before an epoch, and also when a resume enters one in its middle."""
-
-    def on_steps_begin(self, state: TrainState) -> None:
-        """Called before one step or more."""
 
     def on_steps(self, state: TrainState) -> None:
         """Called after one step or more."""
 
-    def on_test_begin(self, state: TrainState) -> None:
-        """Called before an epoch's validation."""
-
-    def on_test_step_begin(self, state: TrainState, step: int) -> None: ...
-
-    def on_test_step(self, state: TrainState, step: int, sums: MetricSums) -> None: ...
-
-    def on_test_end(self, state: TrainState, sums: MetricSums) -> None: ...
-
     def on_epoch_end(self, state: TrainState, logs: dict[str, Any]) -> None:
-        """The epoch is the last record of the history. `logs` has its metrics by Keras's names."""
-
-    def wants_to_stop(self, state: TrainState) -> bool:
-        return False
-
-    def before_saving(self, state: TrainState) -> None:
-        """Put into the state what a resume needs."""
+        """Called once the epoch is the last record of the history. `logs` has its metrics by Keras's names."""
 
     def on_end(self, state: TrainState) -> None:
         """Called after the last epoch."""
-
-    def after_training(self, state: TrainState) -> None:
-        """Called once training has ended. Changes made here are not checkpointed."""
-
-    def restored_epoch(self) -> int | None:
-        """The epoch whose weights `after_training` has put back, if any."""
-        return None
 
 
 @dataclass
@@ -116,7 +84,7 @@ class BestEpoch(Hook):
             )
 
     def describe(self) -> str | None:
-        """For the plan, if the monitor decides anything."""
+        """The plan's line about the monitor. None if the monitor decides nothing."""
         better = "higher" if self.higher_is_better else "lower"
         return f"{self.monitor}, where {better} is better; keep={self.keep}" if self.decides else None
 
@@ -142,7 +110,7 @@ class BestEpoch(Hook):
         return state.epoch - max(self.last_gain(state), self.first_epoch) >= max(self._patience, 1)
 
     def last_gain(self, state: TrainState) -> int:
-        """The best of the epochs alone: a network that has yet to catch up with the first weights may still do so."""
+        """The best epoch other than epoch 0. A network that is still behind its first weights may yet catch up."""
         best = None
         for record in state.history:
             best = record if self.improves(record, best) else best
