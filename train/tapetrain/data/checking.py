@@ -17,7 +17,7 @@ from tapetrain.data.needs import DataNeeds
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.statistics import MAX_CLASSES, LabelStatistics, Statistics, merged
-from tapetrain.formats.columns import Column, Share
+from tapetrain.formats.columns import Column, Share, consecutive
 from tapetrain.settings import Settings
 
 _MOST_TARGET_COLUMNS = 1024
@@ -56,14 +56,13 @@ class Check:
         """Measure a holdout's splits, once the `whole` data has been checked. Of large inputs, a sample will do."""
         train, found = splits["train"], {}
         sampled = len(train.columns[0]) * train.example_bytes > _MOST_MEASURED_BYTES
-        places = (
-            _SAMPLE_PLACES if train.slow else min(_MOST_MEASURED_BYTES // (_SAMPLE_ROWS * train.example_bytes), 4096)
-        )
+        affordable = min(_MOST_MEASURED_BYTES // (_SAMPLE_ROWS * train.example_bytes), 4096)
+        places = _SAMPLE_PLACES if train.slow else max(affordable, _SAMPLE_PLACES)
         with console.progress("Measuring") as progress:
             for split, examples in splits.items():
                 measure = self.measure_inputs and split == "train"
                 part = replace(examples, inputs={}) if examples.labels and not measure else examples
-                look = _Pass(replace(self, quick=sampled), part, progress, places=max(places, _SAMPLE_PLACES))
+                look = _Pass(replace(self, quick=sampled), part, progress, places=places)
                 found[split] = look.run(measure).model_copy(update={"ranges": whole.ranges, "with_nan": whole.with_nan})
         return found
 
@@ -71,30 +70,31 @@ class Check:
         return sum(column.nbytes for column in examples.columns) // (1 if examples.shards else self.peers.count)
 
 
+@dataclass
 class _Pass:
-    def __init__(
-        self,
-        check: Check,
-        examples: Examples,
-        progress: console.Progress,
-        listen: Listener | None = None,
-        places: int = _SAMPLE_PLACES,
-    ) -> None:
-        self.examples, self.progress, self.listen, self.places = examples, progress, listen, places
-        self.quick, self.peers = check.quick, check.peers
-        self.builds_a_model = check.needs.is_built_from_statistics
-        self.weightless: RowSet | None = None
-        self.ignored = check.settings.per_head("ignore_label", examples.labels)
+    """One read through one split."""
+
+    check: Check
+    examples: Examples
+    progress: console.Progress
+    listen: Listener | None = None
+    places: int = _SAMPLE_PLACES  # Where a quick check takes its samples.
+    weightless: RowSet | None = None
+
+    def __post_init__(self) -> None:
+        self.peers = self.check.peers
+        self.builds_a_model = self.check.needs.is_built_from_statistics
         # A host with its own files checks all of them.
-        self.index, self.count = (0, 1) if examples.shards else (self.peers.index, self.peers.count)
+        self.index, self.count = (0, 1) if self.examples.shards else (self.peers.index, self.peers.count)
 
     def run(self, measure_inputs: bool) -> Statistics:
         examples, found = self.examples, Statistics(fingerprint=self.examples.fingerprint)
+        ignored = self.check.settings.per_head("ignore_label", examples.labels)
         if examples.weights:
             self._check_weights(examples.weights)
         for name, column in examples.labels.items():
             chunks = (self._ours(start, chunk) for start, chunk in self._read(column))
-            found.labels[name] = _label_statistics(column, chunks, spelling.literal(self.ignored[name]))
+            found.labels[name] = _label_statistics(column, chunks, spelling.literal(ignored[name]))
         for name, column in examples.inputs.items():
             self._check_input(name, column, found, measure_inputs)
         if self.peers.count == 1:
@@ -110,7 +110,7 @@ class _Pass:
         takes_nan = self.examples.takes_nan
         # An Embedding needs a row for the greatest id, which a sample may miss.
         may_be_tokens = column.dtype.kind in "iu" and column.dtype.itemsize > 1 and len(column.shape) == 1
-        is_sampled = self.quick and not (self.builds_a_model and may_be_tokens and self.examples.subset is None)
+        is_sampled = self.check.quick and not (self.builds_a_model and may_be_tokens and self.examples.subset is None)
         for start, chunk in self._sample(column, takes_nan) if is_sampled else self._read(column, takes_nan):
             if self.listen:
                 self.listen(name, start, chunk)
@@ -141,8 +141,7 @@ class _Pass:
         count = 1 if column.ragged else min(max(_SAMPLE_BYTES // self.examples.example_bytes, 1), _SAMPLE_ROWS)
         for start in range(0, len(column), max(len(column) // self.places, count))[self.index :: self.count]:
             rows = np.arange(start, min(start + count, len(column)))
-            rows = rows[column.is_here(rows)]
-            for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if len(rows) else ():
+            for run in consecutive(rows[column.is_here(rows)]):
                 check_finite(column, int(run[0]), chunk := column.take(run), takes_nan)
                 yield int(run[0]), chunk
 
@@ -213,9 +212,8 @@ def _label_statistics(column: Column, chunks: Iterator[np.ndarray], ignored: Any
             sums_to_one = sums_to_one and matrix.min() >= 0 and bool(np.allclose(matrix.sum(axis=1), 1, atol=1e-3))
             column_sums += matrix.sum(axis=0)
             vectors += len(matrix)
-    may_be_classes = (
-        len(column_sums) <= _MOST_FEATURES or sums_to_one or (counts is not None and counts.keys() <= {0, 1})
-    )
+    are_flags = counts is not None and counts.keys() <= {0, 1}
+    may_be_classes = len(column_sums) <= _MOST_FEATURES or sums_to_one or are_flags
     return LabelStatistics(
         counts=None if counts is None else sorted((as_label(value), count) for value, count in counts.items()),
         whole=whole,

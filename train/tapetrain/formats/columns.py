@@ -308,12 +308,11 @@ def open_columns(
 
 
 def overlap(one: Column, other: Column) -> bool:
-    """Whether some stored values belong to both."""
+    """Whether two columns share some stored values."""
     first, second = (column.stored.pieces[0] for column in (one, other))
     if first.member.columns and second.member.columns:
-        return not {column.name for column in one.table_columns}.isdisjoint(
-            column.name for column in other.table_columns
-        )
+        names = {column.name for column in one.table_columns}
+        return any(column.name in names for column in other.table_columns)
     if first.member != second.member or not (first.columns and second.columns):
         return first.member == second.member
     used = np.zeros((1, *first.whole_shape), bool)
@@ -336,6 +335,11 @@ def places_by_value(values: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(values, kind="stable")
     borders = [*np.flatnonzero(np.diff(values[order], prepend=-1)), len(values)]
     return [order[low:high] for low, high in pairwise(borders)]
+
+
+def consecutive(numbers: np.ndarray) -> list[np.ndarray]:
+    """Split rising numbers into runs that have no gap."""
+    return np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1) if len(numbers) else []
 
 
 def put(out: np.ndarray, places: np.ndarray | slice, examples: np.ndarray) -> None:

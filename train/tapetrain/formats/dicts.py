@@ -62,11 +62,8 @@ def list_members(given: GivenArrays) -> list[Member]:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    if (
-        getattr(value, "shape", None)
-        and hasattr(value, "__getitem__")
-        and not any(hasattr(value, name) for name in ("__array__", "toarray"))
-    ):
+    has_rows = getattr(value, "shape", None) and hasattr(value, "__getitem__")
+    if has_rows and not (hasattr(value, "__array__") or hasattr(value, "toarray")):
         value = [value[row] for row in range(value.shape[0])]  # An array object of text, whose width is not known.
     try:
         array = np.asarray(value)

@@ -81,9 +81,8 @@ class InflatedMember:
                 if start:
                     state = inflater.state.copy()
                     ahead = state.decompress(b"", 1)  # Or the copy would keep the input that it has not used yet.
-                    self._entries.insert(
-                        -1, _Entry(start + len(ahead), member.stored_size - inflater.packed_left, state)
-                    )
+                    packed = member.stored_size - inflater.packed_left
+                    self._entries.insert(-1, _Entry(start + len(ahead), packed, state))
                 for count in _steps(min(spacing, member.size - start)):
                     crc = isal_zlib.crc32(inflater.read(count), crc)
                     yield count

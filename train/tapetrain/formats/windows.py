@@ -1,6 +1,7 @@
 """A column whose examples are windows of a series. They are cut while reading."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tapetrain.formats import members
-from tapetrain.formats.columns import Column, Share, Staged, StoredColumn
+from tapetrain.formats.columns import Column, Share, Staged, StoredColumn, consecutive
 from tapetrain.formats.pieces import take_from
 from tapetrain.formats.scanned import Scanned
 
@@ -90,13 +91,12 @@ class WindowedColumn(Column):
             rows.finish()
 
     def _scan_in_order_of_time(self, share: Share) -> Iterator[tuple[int, np.ndarray]]:
-        """This reads at random, so it is slow unless the series is staged."""
-        for _ in () if self._series.in_memory else self._series.scan_share(share):
-            pass  # For the checksums.
+        """Scan windows whose rows were not saved in order. It reads at random, so it is slow until it is staged."""
+        if not self._series.in_memory:
+            deque(self._series.scan_share(share), maxlen=0)  # Read to the end, for the checksums.
         own = share.rows_of(0, len(self), len(self), divisible=True)
         for windows in self._chunks(own.start, own.stop):
-            windows = windows[self.is_here(windows)]
-            for run in np.split(windows, np.flatnonzero(np.diff(windows) > 1) + 1) if len(windows) else ():
+            for run in consecutive(windows[self.is_here(windows)]):
                 yield int(run[0]), self.take(run)
 
     def _chunks(self, start: int, stop: int) -> Iterator[np.ndarray]:

@@ -21,7 +21,7 @@ from tapetrain.data.needs import DataNeeds
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.series import read_groups
 from tapetrain.data.statistics import Statistics
-from tapetrain.formats.columns import Column
+from tapetrain.formats.columns import Column, consecutive
 from tapetrain.formats.copied import CopiedColumn
 from tapetrain.settings import Settings
 from tapetrain.storage import scratch
@@ -40,7 +40,7 @@ class Findings(BaseModel):
 
 
 def first_look(splits: Splits, check: Check, trained: str | None) -> Findings:
-    """`trained` records what the model has been trained on before this run."""
+    """Check the training data and choose the holdout. `trained` records what the model was trained on before."""
     settings, needs = check.settings, check.needs
     whole = sharding.with_samples(splits["train"], check.peers, trains=True)
     fraction = settings.validation_split
@@ -75,7 +75,7 @@ def may_hold_out(settings: Settings, needs: DataNeeds) -> bool:
 
 
 def held_out(examples: Examples, holdout: Holdout, peers: Peers) -> Splits:
-    """Part the training data into train and validation."""
+    """Split the training data into train and validation."""
     splits = holdout.split(examples)
     splits["validation"] = _with_local_copy(splits["validation"])
     return {split: sharding.with_shards(part, peers) for split, part in splits.items()}
@@ -84,7 +84,7 @@ def held_out(examples: Examples, holdout: Holdout, peers: Peers) -> Splits:
 def _holdout(
     survey: Survey, statistics: Statistics, fraction: float, settings: Settings, trained: str | None
 ) -> Holdout | None:
-    """Unless the user asked for it, a holdout must leave most of the data to train on."""
+    """Choose the holdout. An automatic one is dropped unless it leaves most of the data to train on."""
     try:
         holdout = Chooser(survey, statistics, fraction, settings.seed, Trained(trained) if trained else None).holdout()
     except CannotSpare:
@@ -110,9 +110,8 @@ def _recorded(earlier: str | None, survey: Survey, holdout: Holdout | None) -> s
 def _fewest_to_spare(examples: Examples) -> int:
     """How many examples it takes for validation_split=auto to hold some out."""
     if cut := examples.cut:
-        return (
-            100 if cut.span > cut.window else 200
-        )  # A forecast's baseline learns from the held-out windows afterwards.
+        # A forecast can spare them sooner, since its baseline learns from the held-out windows afterwards.
+        return 100 if cut.span > cut.window else 200
     values = sum(math.prod(column.largest) for column in examples.inputs.values())
     # Of 200 series, a tenth cost three points of accuracy, and was too few to choose an epoch by.
     return 500 if values >= 100 and not examples.table else 200
@@ -128,9 +127,8 @@ def _with_local_copy(validation: Examples) -> Examples:
     def parts(column: Column) -> Iterator[np.ndarray]:
         step = max(_COPIED_AT_ONCE // validation.example_bytes, 1)
         for start in range(0, len(validation), step):
-            rows = validation.rows(np.arange(start, min(start + step, len(validation))))
-            here = np.flatnonzero(column.is_here(rows))
-            yield from np.split(rows[here], np.flatnonzero(np.diff(here) > 1) + 1) if len(here) else ()
+            indices = np.arange(start, min(start + step, len(validation)))
+            yield from map(validation.rows, consecutive(indices[column.is_here(validation.rows(indices))]))
 
     def copied(column: Column) -> Column:
         return CopiedColumn(column, parts(column), validation.count_before, len(validation))
