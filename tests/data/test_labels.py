@@ -6,7 +6,7 @@ from support import objects, prepared, save
 from tapetrain import InputError
 from tapetrain.base.heads import Hint
 from tapetrain.data.streaming.batch_format import BatchFormat
-from tapetrain.data.tasks import infer_heads
+from tapetrain.data.tasks import infer_head
 from tapetrain.settings import parse_settings
 
 N = 60
@@ -18,8 +18,8 @@ def head_of(y, hint=None, validation_y=None, x_shape=(4,), **settings):
     save("train.npz", X=np.zeros((len(y), *x_shape)), y=y)
     validation = None if validation_y is None else save("v.npz", X=np.ones((len(validation_y), 4)), y=validation_y)
     data = prepared(validation=validation, **settings)
-    heads, warnings = infer_heads(data.splits, data.statistics, parse_settings(settings), hint and {"y": hint})
-    return heads["y"], BatchFormat(data.inputs, heads).read(data.train, np.arange(len(y))).targets["y"], warnings
+    head, warnings = infer_head("y", data.splits, data.statistics, parse_settings(settings), hint)
+    return head, BatchFormat(data.inputs, {"y": head}).read(data.train, np.arange(len(y))).targets["y"], warnings
 
 
 @pytest.mark.parametrize(

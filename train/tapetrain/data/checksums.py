@@ -13,7 +13,6 @@ from tapetrain.base.peers import Peers
 from tapetrain.data.examples import Splits
 from tapetrain.formats import npy
 from tapetrain.formats.columns import Column
-from tapetrain.formats.members import Member
 
 
 class Checksum(BaseModel):
@@ -29,9 +28,11 @@ def checksums_of(splits: Splits, quick: bool, peers: Peers, earlier: Checksums) 
     found, crc = {}, cache(_crc)
     with console.progress("Reading the checksums"):
         for split, examples in splits.items():
+            if split == "test":
+                continue
             columns = ({} if quick else examples.inputs) | examples.labels
             columns |= {examples.weights.key: examples.weights} if examples.weights else {}
-            for name, column in columns.items() if split != "test" else ():
+            for name, column in columns.items():
                 key = f"{name!r} in the {split} data"
                 if not (versions := _digest(column, lambda member: member.file.version, peers)):
                     continue
@@ -43,12 +44,8 @@ def checksums_of(splits: Splits, quick: bool, peers: Peers, earlier: Checksums) 
 
 def _digest(column: Column, describe: Callable[[npy.NpyMember], object], peers: Peers) -> str:
     """Join what `describe` gives for the column's sampled files, on all hosts. Empty if there are none."""
-    members: list[Member] = [piece.member for piece in column.stored.pieces]
-    own = [
-        (n, describe(member))
-        for n, member in enumerate(members)
-        if isinstance(member, npy.NpyMember) and member.is_sampled
-    ]
+    members = enumerate(piece.member for piece in column.stored.pieces)
+    own = [(n, describe(member)) for n, member in members if isinstance(member, npy.NpyMember) and member.is_sampled]
     by_piece = {number: value for of_host in reversed(peers.gather(own)) for number, value in of_host}
     return hashlib.sha256(json.dumps(sorted(by_piece.items())).encode()).hexdigest()[:16] if by_piece else ""
 

@@ -33,6 +33,7 @@ class Labels:
         self.shape = column.shape[:-1] if is_column else column.shape
         # Whether the last axis may run over time steps or pixels, and whether it must.
         self.surely_positions = is_column or not self.shape or self.shape[-1] is None or column.dtype.kind in "SU"
+        self.one_hot = not self.surely_positions and self.zero_one and self.train.sums_to_one
         # A window may be as long as a row of labels by chance. Then only a model with an output per step pairs them.
         may_pair = not train.windowed or bool(hint and len(hint.shape) > len(self.shape))
         self.maybe_positions = self.surely_positions or any(
@@ -68,7 +69,7 @@ class Labels:
         if not (self.named or self.train.whole):
             return "regression"
         if not self.surely_positions:
-            if self.zero_one and self.train.sums_to_one:
+            if self.one_hot:
                 return "multiclass"
             if self.zero_one and not self.maybe_positions:
                 return "multilabel"
@@ -100,32 +101,27 @@ class Labels:
     def head(self, task: Task) -> Head:
         if task == "regression":
             return self._regression()
-        one_hot = not self.surely_positions and self.zero_one and self.train.sums_to_one
         if task == "multilabel":
             if self.surely_positions or not self.zero_one:
                 raise InputError(f"task=multilabel needs rows of zeros and ones, but {self._found()}.")
             return self._by_column(task, "vectors")
-        if one_hot and (task == "multiclass" or self.shape[-1] == 2):
+        if self.one_hot and (task == "multiclass" or self.shape[-1] == 2):
             return self._by_column(task, "one_hot")
-        if task == "multiclass" and not self.surely_positions and self.train.sums_to_one:
-            return self._by_column(task, "vectors")
-        if task == "multiclass" and self._has_a_column_per_class:
+        are_probabilities = not self.surely_positions and self.train.sums_to_one
+        if task == "multiclass" and (are_probabilities or self._has_a_column_per_class):
             return self._by_column(task, "vectors")
         return self._by_value(task)
 
     @property
     def _has_a_column_per_class(self) -> bool:
         """Whether the model has one unit per label column. Such rows need not sum to one: padding leaves zeros."""
-        hint = self.hint
-        return bool(
-            hint and not self.surely_positions and len(hint.shape) == len(self.shape) and hint.units == self.shape[-1]
-        )
+        if not self.hint or self.surely_positions:
+            return False
+        return len(self.hint.shape) == len(self.shape) and self.hint.units == self.shape[-1]
 
     def are_values(self, classes: Sequence[Label]) -> bool:
         """Whether each label is a class's value, as opposed to a one-hot row."""
-        return self.surely_positions or not (
-            self.zero_one and self.shape[-1] == len(classes) and self.train.sums_to_one
-        )
+        return not (self.one_hot and self.shape[-1] == len(classes))
 
     def with_classes(self, task: Task, classes: tuple[Label, ...]) -> Head:
         """Make the head of a fine-tuned model, whose classes keep their columns."""
@@ -162,9 +158,8 @@ class Labels:
         if task != "multilabel" and sum(count > 0 for count in counts) < 2:
             raise self._single_class(counts.index(max(counts)))
         units = 1 if task == "binary" else len(counts)
-        return Head(
-            self.name, task, units, tuple(range(len(counts))), counts, self.train.vectors, self.shape[:-1], form
-        )
+        classes = tuple(range(len(counts)))
+        return Head(self.name, task, units, classes, counts, self.train.vectors, self.shape[:-1], form)
 
     def _by_value(self, task: Task) -> Head:
         if any(other.counts is None for other in self.statistics.values()):

@@ -66,6 +66,10 @@ class Order:
         return self.block * (BUFFER_BLOCKS if self.shuffle == "blocks" else _UNSHUFFLED_BUFFER_BLOCKS)
 
     @property
+    def blocks(self) -> int:
+        return math.ceil(self.count / self.block)
+
+    @property
     def buffers(self) -> int:
         return math.ceil(self.count / self.buffer_rows)
 
@@ -84,16 +88,11 @@ class Order:
         return self._from_blocks(mixed, key)
 
     def buffer_of(self, positions: np.ndarray) -> np.ndarray:
-        blocks, buffers = self._blocks_and_buffers()
-        return ((positions // self.block + 1) * buffers - 1) // blocks
+        return ((positions // self.block + 1) * self.buffers - 1) // self.blocks
 
     def buffer_bounds(self, buffer: int) -> tuple[int, int]:
-        blocks, buffers = self._blocks_and_buffers()
-        start, stop = (index * blocks // buffers * self.block for index in (buffer, buffer + 1))
+        start, stop = (index * self.blocks // self.buffers * self.block for index in (buffer, buffer + 1))
         return start, min(stop, self.count)
-
-    def _blocks_and_buffers(self) -> tuple[int, int]:
-        return math.ceil(self.count / self.block), self.buffers
 
     def _from_blocks(self, places: np.ndarray, key: int) -> np.ndarray:
         blocks, offsets = np.divmod(places, self.block)

@@ -40,8 +40,9 @@ class PerRow:
 
     def added_up(self, values: np.ndarray) -> np.ndarray:
         """Add the other hosts' values to this host's, in place."""
-        for chunk in self.chunks() if self.peers.count > 1 else ():
-            values[chunk] = sum(self.peers.gather_arrays({str(self.peers.index): values[chunk]}).values())
+        if self.peers.count > 1:
+            for chunk in self.chunks():
+                values[chunk] = sum(self.peers.gather_arrays({str(self.peers.index): values[chunk]}).values())
         return values
 
     def chunks(self) -> Iterator[slice]:

@@ -78,9 +78,8 @@ def gathered(
 ) -> Arrays:
     """What `keep` gives for a sample of the examples, with their `weights`. Those with the weight 0 are left out."""
     parts = []
-    for numbers, batch in batches(
-        examples, format, sampled(examples, most), max(most_bytes // examples.example_bytes, 1)
-    ):
+    at_once = max(most_bytes // examples.example_bytes, 1)
+    for numbers, batch in batches(examples, format, sampled(examples, most), at_once):
         weights = batch.weights.reshape(len(numbers), -1).mean(axis=1, dtype=np.float64)
         part = keep(batch) | {"numbers": numbers, "weights": weights}
         parts.append({name: values[weights > 0] for name, values in part.items()})

@@ -26,14 +26,8 @@ class Series:
     after_a_gap: np.ndarray | None = None  # By place: whether more steps than that are missing before it.
 
     @classmethod
-    def find(
-        cls,
-        file_rows: list[int],
-        groups: Column | None,
-        times: Column | None,
-        peers: Peers = ALONE,
-    ) -> "Series":
-        """A group's series may go on from file to file, unless the hosts have different files."""
+    def find(cls, file_rows: list[int], groups: Column | None, times: Column | None, peers: Peers = ALONE) -> "Series":
+        """Find the series. That of a group may go on from file to file, unless the hosts have different files."""
         borders, per_row = np.cumsum([0, *file_rows]), PerRow(sum(file_rows), peers)
         if not (groups or times):
             return cls(borders)

@@ -7,31 +7,28 @@ from typing import Any
 from tapetrain.base import spelling
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head, Hint, Label, as_label
-from tapetrain.data.examples import Examples
+from tapetrain.data.examples import Splits
 from tapetrain.data.labels import Labels
 from tapetrain.data.statistics import LabelStatistics, Statistics
 from tapetrain.formats.columns import Column
 from tapetrain.settings import Settings
 
+BySplit = dict[str, Statistics]
 
-def infer_heads(
-    splits: dict[str, Examples],
-    by_split: dict[str, Statistics],
-    settings: Settings,
-    hints: dict[str, Hint] | None = None,
-) -> tuple[dict[str, Head], list[str]]:
+
+def infer_heads(splits: Splits, by_split: BySplit, settings: Settings) -> tuple[dict[str, Head], list[str]]:
     """Give the heads, and warnings about them."""
     heads, warnings = {}, []
     for name in splits["train"].labels:
-        heads[name], more = infer_head(name, splits, by_split, settings, (hints or {}).get(name))
+        heads[name], more = infer_head(name, splits, by_split, settings, hint=None)
         warnings += more
     return heads, warnings
 
 
 def infer_head(
     name: str,
-    splits: dict[str, Examples],
-    by_split: dict[str, Statistics],
+    splits: Splits,
+    by_split: BySplit,
     settings: Settings,
     hint: Hint | None,
     saved_task: Any = None,
@@ -49,9 +46,8 @@ def infer_head(
     if known_classes and labels.are_values(known_classes) and task in (None, "auto", saved_task):
         head = replace(labels.with_classes(saved_task, tuple(known_classes)), ignored=ignored)
         if positive is not None and head.index_of_text(positive, "positive_label") == 0:
-            raise InputError(
-                f"positive_label is {positive!r}, but the model gives the probability of {head.classes[1]!r}."
-            )
+            known = head.classes[1]
+            raise InputError(f"positive_label is {positive!r}, but the model gives the probability of {known!r}.")
         return head, warnings
     head = replace(labels.head(saved_task or labels.task() if task in (None, "auto") else task), ignored=ignored)
     if ignored is not None and (head.form != "values" or (head.task == "regression" and head.units > 1)):
@@ -65,7 +61,7 @@ def infer_head(
     return head, warnings
 
 
-def other_head(name: str, column: Column, by_split: dict[str, Statistics]) -> Head:
+def other_head(name: str, column: Column, by_split: BySplit) -> Head:
     """Make a head for labels that only the user's loss understands. Text gets classes, so that it can be encoded."""
     counts = (found.labels[name].counts or () for found in by_split.values() if column.dtype.kind in "SU")
     return Head(name, "other", 0, tuple(sorted({label for pairs in counts for label, _ in pairs})))

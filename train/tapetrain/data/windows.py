@@ -85,24 +85,25 @@ class Windows:
             before = np.concatenate([[0], np.cumsum(flags)])
             return before[firsts + stop] > before[firsts + start]
 
-        unlabelled, refused = (
-            None if flags is None else flags[series.rows(every_place)] for flags in (unlabelled, refused)
-        )
-        touches = any_within(series.after_a_gap, 1, cut.span) | any_within(refused, 0, self.window)
-        touches |= any_within(unlabelled, labels_from, cut.span) | any_within(series.repeated, labels_from, cut.span)
-        cause = (
-            "missing times" if unlabelled is None else "missing labels" + " or times" * (series.repeated is not None)
-        )
-        cure = " To take the rows as they come, set time_key=[]." * (series.repeated is not None)
+        def by_place(flags: np.ndarray | None) -> np.ndarray | None:
+            return None if flags is None else flags[series.rows(every_place)]
+
+        touches = any_within(series.after_a_gap, 1, cut.span)
+        touches |= any_within(by_place(refused), 0, self.window)
+        touches |= any_within(by_place(unlabelled), labels_from, cut.span)
+        touches |= any_within(series.repeated, labels_from, cut.span)
+        cause, cure = "missing labels", ""
+        if series.repeated is not None:  # Some times are missing.
+            cause = "missing times" if unlabelled is None else "missing labels or times"
+            cure = " To take the rows as they come, set time_key=[]."
         if touches.all():
             raise InputError(f"With {self}, every window of {rows.files[0].path} touches {cause}. Shorten it.{cure}")
         if touches.any():
             left_out = f"{touches.sum():,} of {console.counted(len(firsts), 'window')}"
             console.warn(f"Left out {left_out} in {rows.files[0].path}: they touch {cause}.")
         firsts = firsts[~touches]
-        begins = np.flatnonzero(
-            np.append(True, (np.diff(firsts) != self.stride) | (np.diff(series.series_of(firsts)) > 0))
-        )
+        breaks = (np.diff(firsts) != self.stride) | (np.diff(series.series_of(firsts)) > 0)
+        begins = np.flatnonzero(np.append(True, breaks))
         return Runs(firsts[begins], np.diff(begins, append=len(firsts)), self.stride, series.order)
 
     def doubts_about(self, series: Examples) -> list[str]:

@@ -126,27 +126,25 @@ class Chooser:
         chunks, assigned = list(self.per_row.chunks()), self.per_row.zeros(np.uint8)
         barred = trained.has if trained else lambda hashes: np.zeros(len(hashes), bool)
         facts = ((units[chunk], self._strata[chunk], barred(units[chunk])) for chunk in chunks)
-        chosen = choose_units(facts, self.fraction, self.seed)
+        is_chosen = choose_units(facts, self.fraction, self.seed)
         for chunk in chunks:
-            held = np.flatnonzero(chosen.holds(units[chunk]))
+            held = np.flatnonzero(is_chosen(units[chunk]))
             assigned[chunk][held] = held_in_blocks(units[chunk][held])
         return assigned
 
     def _leave_out_copies(self, assigned: np.ndarray) -> None:
         """Leave out the training examples that have a held-out copy, in another group or at another time."""
-        contents, chunks = self.survey.contents, list(self.per_row.chunks())
         if not self.survey.has_copies_to_separate:
             return
+        contents = self.survey.contents
         bits = max(math.ceil(math.log2(len(assigned) * self.fraction / _MOST_COMPARED)), 1)
         for part in range(2**bits):
-            held = np.concatenate(
-                [
-                    contents[chunk][is_held(assigned[chunk]) & (top_bits(contents[chunk], bits) == part)]
-                    for chunk in chunks
-                ]
-            )
+            all_held = (contents[chunk][is_held(assigned[chunk])] for chunk in self.per_row.chunks())
+            held = np.concatenate([hashes[top_bits(hashes, bits) == part] for hashes in all_held])
             held.sort()
-            for chunk in chunks if len(held) else ():
+            if not len(held):
+                continue
+            for chunk in self.per_row.chunks():
                 rows = np.flatnonzero((assigned[chunk] == KEPT) & (top_bits(contents[chunk], bits) == part))
                 hashes = contents[chunk][rows]
                 assigned[chunk][rows[held[np.searchsorted(held, hashes) % len(held)] == hashes]] = GAP

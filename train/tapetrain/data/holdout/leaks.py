@@ -19,28 +19,26 @@ _FIRST_ROWS = 4096
 
 def labels_are_among_inputs(rows: Examples) -> bool:
     """Whether some label is a column of an input, by its key or by its first values on this host."""
-    for label in rows.labels.values():
-        for column in rows.inputs.values():
-            if overlap(column, label):
+    for label, column in product(rows.labels.values(), rows.inputs.values()):
+        if overlap(column, label):
+            return True
+        firsts = [next(part.scan(), None) for part in (column, label) if not part.ragged]
+        if len(firsts) == 2 and firsts[0] is not None and firsts[1] is not None:
+            count = min(len(firsts[0]), len(firsts[1]), _FIRST_ROWS)
+            if _copied_entry(firsts[0][:count], firsts[1][:count]) is not None:
                 return True
-            firsts = [next(part.scan(), None) for part in (column, label) if not part.ragged]
-            if len(firsts) == 2 and firsts[0] is not None and firsts[1] is not None:
-                count = min(len(firsts[0]), len(firsts[1]), _FIRST_ROWS)
-                if _copied_entry(firsts[0][:count], firsts[1][:count]) is not None:
-                    return True
     return False
 
 
 def refuse_labels_named_in_inputs(rows: Examples, windowed: bool) -> None:
-    """The labels may be a whole input, as an autoencoder's are, or have its shape, as next tokens do."""
-    for label in rows.labels.values():
-        for column in rows.inputs.values():
-            if (windowed or column.shape != label.shape) and overlap(column, label):
-                raise _can_copy(f"The input {column.key!r} holds the labels {label.key!r}", windowed)
+    """Refuse an input whose key covers the labels, unless it has their shape, as in an autoencoder or next tokens."""
+    for label, column in product(rows.labels.values(), rows.inputs.values()):
+        if (windowed or column.shape != label.shape) and overlap(column, label):
+            raise _can_copy(f"The input {column.key!r} holds the labels {label.key!r}", windowed)
 
 
 def refuse_labels_copied_into_inputs(examples: Examples, may_read_labels: bool) -> None:
-    """With `may_read_labels`, an input that holds nothing but the labels is allowed."""
+    """Refuse an input with a copy of the labels. With `may_read_labels`, one that holds nothing else is allowed."""
     rows = examples.random_rows()
     single_values = [label for label in examples.labels.values() if label.shape in ((), (1,))]
     for label, column in product(single_values, examples.inputs.values()):

@@ -87,23 +87,20 @@ class Beginnings:
 
     def _links(self, hashes: np.ndarray, rows: np.ndarray, stride: int) -> Iterator[tuple[int, np.ndarray]]:
         """For each window: the nearest later one's row times `steps`, plus its distance. 0 if there is none."""
-        for start, chunk in self.column.scan_share(Share(*self._share)):
+        peers = self.per_row.peers
+        sharded = any(peers.gather(not all(piece.is_here for piece in self.column.stored.pieces)))
+        for start, chunk in self.column.scan_share(Share() if sharded else Share(peers.index, peers.count)):
             parts = self._parts(_flat(chunk, self.time_last))
             links, waiting = np.zeros(len(chunk), np.int64), np.arange(len(chunk))
-            for distance in range(stride, parts.shape[1], stride) if len(hashes) else ():
+            for distance in range(stride, parts.shape[1], stride):
+                if not (len(hashes) and len(waiting)):
+                    break
                 wanted = hashes_of(parts[waiting, distance])
                 places = np.searchsorted(hashes, wanted) % len(hashes)
                 found = (hashes[places] == wanted) & (wanted != self.hashes[start + waiting])
                 links[waiting[found]] = rows[places[found]] * self.steps + distance
-                if not len(waiting := waiting[~found]):
-                    break
+                waiting = waiting[~found]
             yield start, links
-
-    @property
-    def _share(self) -> tuple[int, int]:
-        sharded = not all(piece.is_here for piece in self.column.stored.pieces)
-        peers = self.per_row.peers
-        return (0, 1) if any(peers.gather(sharded)) else (peers.index, peers.count)
 
     @property
     def _step_values(self) -> int:

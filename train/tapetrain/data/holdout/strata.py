@@ -1,6 +1,6 @@
 """Give each example a stratum: the rarest of its classes. The holdout takes its share of each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,22 +16,17 @@ Rarest = Callable[[np.ndarray], np.ndarray]  # From labels to the number of each
 
 def find_strata(examples: Examples, statistics: dict[str, LabelStatistics], per_row: PerRow) -> np.ndarray:
     """Strata are numbered from the rarest on. Without classes, all examples are in the stratum 0."""
-    heads = [
-        (column, *found) for name, column in examples.labels.items() if (found := _classes(column, statistics[name]))
-    ]
+    classes = [(column, _classes(column, statistics[name])) for name, column in examples.labels.items()]
+    heads = [(column, *found) for column, found in classes if found]
     sizes = np.concatenate([[], *(counts for _, counts, _ in heads)])
     ranks = np.argsort(np.argsort(sizes, kind="stable")).astype(np.int32)
     strata, first = per_row.zeros(np.int32), 0
     for number, (column, counts, rarest) in enumerate(heads):
-        for start, chunk in _scan(column, per_row):
+        for start, chunk in column.scan_share(Share()):
             own, others = ranks[first + rarest(chunk)], strata[start : start + len(chunk)]
             others[:] = np.minimum(own, others) if number else own
         first += len(counts)
     return per_row.added_up(strata) if examples.shards else strata
-
-
-def _scan(column: Column, per_row: PerRow) -> Iterator[tuple[int, np.ndarray]]:
-    return column.scan_share(Share())
 
 
 def _classes(column: Column, found: LabelStatistics) -> tuple[np.ndarray, Rarest] | None:

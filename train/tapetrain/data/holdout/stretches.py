@@ -9,7 +9,7 @@ import numpy as np
 from tapetrain.base.console import counted
 from tapetrain.data.holdout.assignment import GAP, KEPT, held_in_blocks, is_held
 from tapetrain.data.holdout.trained import Trained
-from tapetrain.data.holdout.units import choose_units
+from tapetrain.data.holdout.units import Facts, choose_units
 from tapetrain.data.labels import FEW_VALUES
 from tapetrain.data.per_row import PerRow, mixed
 
@@ -56,7 +56,7 @@ class Stretches:
         return self._with_every_class(assigned, too_short) or (assigned, notes)
 
     def _with_every_class(self, ends: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, list[str]] | None:
-        """A series that runs through its classes one by one has only the last at its end. Try more stretches."""
+        """Hold out several stretches of each series, if its end alone lacks some classes. None if that is no help."""
         if self.is_late is not None or self._untrained_from.any() or not 0 < self.strata.max() < FEW_VALUES:
             return None
         best, missing, stride = None, self._missing_classes(ends), self.timeline.stride
@@ -82,11 +82,8 @@ class Stretches:
         span, stride, assigned = self.timeline.span, self.timeline.stride, self.per_row.zeros(np.uint8)
         held_steps = (np.maximum(periods - cuts, 0) * (self._lengths / periods))[~whole].sum()
         block = max(min(max(held_steps // _MOST_BLOCKS, span), held_steps // _FEWEST_BLOCKS), 1)
-        units = (
-            (self._names[series], self.strata[chunk], self._untrained_from[series] > 0, whole[series])
-            for chunk, series, _ in self._located()
-        )
-        chosen = choose_units(((a[of], b[of], c[of]) for a, b, c, of in units), self.fraction, self.seed)
+        units = (self._units(chunk, series, whole[series]) for chunk, series, _ in self._located())
+        is_chosen = choose_units(units, self.fraction, self.seed)
         for chunk, series, starts in self._located():
             part, offset = np.divmod(starts, periods[series])
             past_the_cut, names = offset - cuts[series], self._names[series]
@@ -94,10 +91,13 @@ class Stretches:
             kept &= (part == 0) | (offset >= span - stride)
             blocks = held_in_blocks(mixed(names + mixed(part) + (past_the_cut // int(block)).astype(np.uint64)))
             by_time = np.where(past_the_cut >= 0, blocks, np.where(kept, KEPT, GAP))
-            assigned[chunk] = np.where(
-                whole[series], np.where(chosen.holds(names), held_in_blocks(names), KEPT), by_time
-            )
+            by_series = np.where(is_chosen(names), held_in_blocks(names), KEPT)
+            assigned[chunk] = np.where(whole[series], by_series, by_time)
         return assigned
+
+    def _units(self, chunk: slice, series: np.ndarray, is_whole: np.ndarray) -> Facts:
+        series = series[is_whole]
+        return self._names[series], self.strata[chunk][is_whole], self._untrained_from[series] > 0
 
     def _cuts(self, lengths: np.ndarray) -> np.ndarray:
         stride = self.timeline.stride
@@ -132,8 +132,10 @@ class Stretches:
     def _untrained_from(self) -> np.ndarray:
         """For each series: the first step after all that an earlier run trained on."""
         steps, stride = np.zeros(self.timeline.series, np.int64), self.timeline.stride
-        for chunk, series, starts in self._located() if self.trained else ():
-            known = self.trained.has(self.contents[chunk]) if self.trained else ()
+        if not self.trained:
+            return steps
+        for chunk, series, starts in self._located():
+            known = self.trained.has(self.contents[chunk])
             surely = np.convolve(known, np.ones(_SURELY_TRAINED, np.int64))[: len(series)] == _SURELY_TRAINED
             np.maximum.at(steps, series[surely], starts[surely] + self.timeline.span)
         return -(-steps // stride) * stride

@@ -56,9 +56,9 @@ class Survey:
         examples, rows = self.examples, self.examples.random_rows()
         _, firsts, kinds = np.unique(self.contents[rows], return_index=True, return_inverse=True)
         repeats = np.flatnonzero(firsts[kinds] != np.arange(len(rows)))
-        for column in examples.labels.values() if len(repeats) >= 20 else ():
-            labels = _hashes(examples, column, rows)
-            if np.mean(labels[repeats] != labels[firsts[kinds[repeats]]]) > _FEW_REPEATS:  # A copy has its label too.
+        if len(repeats) >= 20:  # A real copy repeats its label too.
+            by_head = (_hashes(examples, column, rows) for column in examples.labels.values())
+            if any(np.mean(labels[repeats] != labels[firsts[kinds[repeats]]]) > _FEW_REPEATS for labels in by_head):
                 return True
         inputs = (examples.take(column, rows[np.sort(firsts)]) for column in examples.inputs.values())
         chance = math.prod(_chance_of_a_match(values.reshape(len(values), -1)) for values in inputs)

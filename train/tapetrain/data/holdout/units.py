@@ -1,6 +1,6 @@
 """Hold out whole units, at random and from every stratum. A unit is an example with its copies, a group or a series."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -8,9 +8,11 @@ from tapetrain.data.holdout.trained import BITS
 from tapetrain.data.order import derive, permute
 from tapetrain.data.per_row import top_bits
 
+Facts = tuple[np.ndarray, np.ndarray, np.ndarray]  # Some examples' units as hashes, their strata, and which are barred.
 
-def choose_units(chunks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], fraction: float, seed: int) -> "Chosen":
-    """Each chunk gives some examples' units as hashes, their strata, and which of them must not be held out.
+
+def choose_units(chunks: Iterable[Facts], fraction: float, seed: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Choose the units to hold out, but no barred one. Return a function that tells from hashes which those are.
 
     Units whose hashes begin alike count as one. That bounds the memory, and keeps every unit whole.
     """
@@ -24,15 +26,7 @@ def choose_units(chunks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], fr
     units = np.flatnonzero(sizes)
     held = np.zeros(2**BITS, bool)
     held[units[_held(units, sizes[units], commonness[units], barred[units], fraction, seed)]] = True
-    return Chosen(held)
-
-
-class Chosen:
-    def __init__(self, held: np.ndarray) -> None:
-        self._held = held
-
-    def holds(self, hashes: np.ndarray) -> np.ndarray:
-        return self._held[top_bits(hashes, BITS)]
+    return lambda hashes: held[top_bits(hashes, BITS)]
 
 
 def _held(
