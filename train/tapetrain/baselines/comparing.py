@@ -1,6 +1,5 @@
 """Gather a model's and the baselines' predictions on the same examples, for the job and for `evaluate`."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,12 +18,8 @@ _TRACED_STEPS = 150
 
 def most_examples(examples: Examples, heads: Mapping[str, Head]) -> int:
     """How many examples are compared: all, unless their predictions would take too much memory."""
-    values = max(_labels_of(examples, head) * head.units for head in heads.values())
+    values = max(examples.values_per_example(head) for head in heads.values())
     return min(_MOST_EXAMPLES, max(_MOST_VALUES // values, _FEWEST_EXAMPLES))
-
-
-def _labels_of(examples: Examples, head: Head) -> int:
-    return math.prod(examples.labels[head.name].largest[: len(head.positions)])
 
 
 def entries(
@@ -52,7 +47,7 @@ def entries(
 def scorecard(
     head: Head, baselines: Mapping[str, Baseline], found: Arrays, blocks: np.ndarray | None
 ) -> Scorecard | None:
-    """`found` joins the entries of all batches. `blocks` has one for each of its rows."""
+    """Score the joined `entries` of all batches. `blocks` has, for each row, the id of its correlated group."""
     if not len(found["numbers"]):
         return None
     titles = {name: baseline.title for name, baseline in baselines.items()}

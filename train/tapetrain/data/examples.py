@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapetrain.base.heads import Head
 from tapetrain.base.inputs import ColumnFacts, Input
 from tapetrain.data.order import Order
 from tapetrain.data.row_set import RowSet
@@ -131,6 +132,14 @@ class Examples:
         return sum(
             math.prod(column.largest) * (8 + column.dtype.itemsize if column in text else 4) for column in self.columns
         )
+
+    def values_per_example(self, head: Head) -> int:
+        """The most values that a model predicts for this head and one example."""
+        return head.units * math.prod(self.labels[head.name].largest[: len(head.positions)])
+
+    def shapes(self, rows: np.ndarray) -> np.ndarray:
+        """For each of these rows, the shapes of all its arrays, end to end."""
+        return np.hstack([column.shapes(rows) for column in self.columns])
 
     def with_columns(self, change: Callable[[Column], Column]) -> "Examples":
         change = cache(change)  # A column that has two roles stays one column.

@@ -44,7 +44,7 @@ def batches(
     size = most or max(_BATCH_BYTES // examples.example_bytes, 1)
     groups = [np.arange(len(numbers))]
     if examples.ragged and len(numbers):
-        shapes = np.hstack([column.shapes(examples.rows(numbers)) for column in examples.columns])
+        shapes = examples.shapes(examples.rows(numbers))
         groups = places_by_value(np.unique(shapes, axis=0, return_inverse=True)[1].reshape(-1))
     for group in groups:
         for start in range(0, len(group), size):

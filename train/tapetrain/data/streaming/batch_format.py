@@ -49,23 +49,19 @@ class BatchFormat:
         `into` has arrays to fill with the inputs.
         """
         fill = self.padding or 0
-        return Batch(
-            {
-                name: examples.take(column, rows, fill, self.input_dtype(name), into.get(name))
-                for name, column in examples.inputs.items()
-            },
-            {},
-            examples.take(examples.weights, rows) if examples.weights else np.ones(len(rows), np.float32),
-            {name: _labels(examples, examples.labels[name], rows) for name in self.heads},
-        )
+        inputs = {
+            name: examples.take(column, rows, fill, self.input_dtype(name), into.get(name))
+            for name, column in examples.inputs.items()
+        }
+        weights = examples.take(examples.weights, rows) if examples.weights else np.ones(len(rows), np.float32)
+        labels = {name: _labels(examples, examples.labels[name], rows) for name in self.heads}
+        return Batch(inputs, {}, weights, labels)
 
     def encode(self, taken: Batch[np.ndarray]) -> Batch[np.ndarray]:
         inputs, _, weights, labels = taken
         if not weights.all():
-            is_weightless = np.count_nonzero(weights.reshape(len(weights), -1), axis=1) == 0
-            labels = {
-                name: _with_known_classes(self.heads[name], found, is_weightless) for name, found in labels.items()
-            }
+            weightless = np.count_nonzero(weights.reshape(len(weights), -1), axis=1) == 0
+            labels = {name: _with_known_classes(self.heads[name], found, weightless) for name, found in labels.items()}
         return Batch(
             inputs,
             {name: head.encode(labels[name]) for name, head in self.scored_heads.items()},
@@ -85,10 +81,9 @@ class BatchFormat:
         sums = np.zeros(len(rows))
         for column in (*examples.labels.values(), *([examples.weights] if examples.weights else ())):
             values = examples.take(column, rows).reshape(len(rows), -1)
-            numbers = (
-                np.unique(values, return_inverse=True)[1].reshape(values.shape) if values.dtype.kind in "SU" else values
-            )
-            sums += numbers @ np.linspace(1, 2, values.shape[1])
+            if values.dtype.kind in "SU":
+                values = np.unique(values, return_inverse=True)[1].reshape(values.shape)
+            sums += values @ np.linspace(1, 2, values.shape[1])
         distinct = rows[np.unique(sums, return_index=True)[1]]
         chosen = distinct[np.linspace(0, len(distinct) - 1, min(count, len(distinct)), dtype=np.int64)]
         chosen = np.resize(np.concatenate([chosen, np.setdiff1d(rows, chosen)]), count)
@@ -96,7 +91,7 @@ class BatchFormat:
 
 
 def _with_known_classes(head: Head, labels: np.ndarray, is_weightless: np.ndarray) -> np.ndarray:
-    """The label of an example with the weight 0 may be a mark that is no class. Any class will do in its place."""
+    """Replace the placeholder labels of examples with the weight 0 by a real class, so that they can be encoded."""
     if head.form != "values" or not head.classifies:
         return labels
     classes = np.array([*head.classes, *([] if head.ignored is None else [head.ignored])])
@@ -110,7 +105,7 @@ def _most_in_a_sample(examples: Examples, most: int) -> int:
 
 
 def _of_one_shape(examples: Examples, rows: np.ndarray) -> np.ndarray:
-    shapes = np.hstack([column.shapes(rows) for column in examples.columns])
+    shapes = examples.shapes(rows)
     return rows[(shapes == shapes[0]).all(axis=1)]
 
 

@@ -86,9 +86,8 @@ class Loader:
     def for_evaluation(self, examples: Examples, drop_remainder: bool = False) -> "Loader":
         """Make a loader for evaluation. It keeps the batch size, as `fit` does: a loss may compare examples."""
         batch_size, most = min(self.batching.batch_size, len(examples)), self.batching.largest_micro_batch
-        batching = Batching(
-            len(examples), batch_size, most, self.batching.replicas, 1, examples.shard_sizes, drop_remainder
-        )
+        replicas, shards = self.batching.replicas, examples.shard_sizes
+        batching = Batching(len(examples), batch_size, most, replicas, shards=shards, drop_remainder=drop_remainder)
         return Loader(examples, self.format.of(examples), Order(len(examples)), batching, cores=self.cores)
 
     def reader(self, replicas: range = range(1)) -> Reader:
@@ -107,9 +106,8 @@ class Loader:
     def _on_this_host(self) -> tuple[Examples, Order]:
         examples, order = self.examples, self.order
         if self.batching.shards and examples.shards:
-            order = replace(
-                order, count=examples.shard_sizes[examples.shards.host], seed=derive(order.seed, examples.shards.host)
-            )
+            host = examples.shards.host
+            order = replace(order, count=examples.shard_sizes[host], seed=derive(order.seed, host))
             examples = examples.on_this_host()
         return examples, order
 
@@ -122,14 +120,14 @@ class Loader:
         elif self.examples.ragged:
             for positions in cut(own, most):
                 rows = self.rows(epoch, np.arange(positions.start, positions.stop))
-                yield MicroBatch(positions, tuple(self._shapes(rows).max(axis=0).tolist()), self._longest(rows))
+                yield MicroBatch(positions, tuple(self.examples.shapes(rows).max(axis=0).tolist()), self._longest(rows))
         else:
             yield from [MicroBatch(own)] if 0 < len(own) <= most else map(MicroBatch, cut(own, most))
 
     def _by_shape(self, epoch: int, positions: range) -> Iterator[MicroBatch]:
         groups: dict[tuple[int, ...], list[int]] = {}
         rows = self.rows(epoch, np.arange(positions.start, positions.stop))
-        for position, shapes in zip(positions, self._shapes(rows).tolist(), strict=True):
+        for position, shapes in zip(positions, self.examples.shapes(rows).tolist(), strict=True):
             groups.setdefault(tuple(shapes), []).append(position)
         for shapes, group in groups.items():
             for places in cut(range(len(group)), self.batching.micro_batch_size):
@@ -138,9 +136,6 @@ class Loader:
     def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         examples, order = self._on_this_host
         return examples.rows(order.examples(epoch, positions))
-
-    def _shapes(self, rows: np.ndarray) -> np.ndarray:
-        return np.hstack([column.shapes(rows) for column in self.examples.columns])
 
     def _longest(self, rows: np.ndarray) -> int:
         inputs = self.examples.inputs

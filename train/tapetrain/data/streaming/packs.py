@@ -5,7 +5,6 @@ and one large step can span many packs. Each replica has its own pack. Their sch
 their passes end in the same rows.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -146,9 +145,9 @@ class Packer:
             return True
         first = next(iter(draft.held))
         are_padded_alike = self.length is not None and max(micro.length, first.length) <= self.length
-        alike = (are_padded_alike or micro.shapes == first.shapes) and not (
-            self.fixed_shapes and place.size != len(first.positions)
-        )
+        if self.fixed_shapes and place.size != len(first.positions):
+            return False
+        alike = are_padded_alike or micro.shapes == first.shapes
         return alike and (len(draft.held) < most_held or micro in draft.held)
 
     def _read_of(self, draft: _Draft, reader: Reader, epoch: int) -> Read:
@@ -186,11 +185,8 @@ class Packer:
 
 def predictions_per_micro_batch(loader: Loader) -> dict[str, int]:
     """For each head that the job scores, the most values that it predicts."""
-    labels, rows = loader.examples.labels, loader.batching.largest_micro_batch
-    return {
-        name: rows * head.units * math.prod(labels[name].largest[: len(head.positions)])
-        for name, head in loader.format.scored_heads.items()
-    }
+    rows = loader.batching.largest_micro_batch
+    return {name: rows * loader.examples.values_per_example(head) for name, head in loader.format.scored_heads.items()}
 
 
 def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:

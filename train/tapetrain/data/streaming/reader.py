@@ -1,6 +1,7 @@
 """Read the examples at given positions of an epoch. Reads may run on any number of threads, which changes no value."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from operator import call
 from typing import TypeVar
@@ -26,22 +27,17 @@ ROW_BYTES_PER_THREAD = 2**15  # Where each example is a system call. After short
 _MEMORY_SHARE_AHEAD = 1 / 32
 
 
+@dataclass(eq=False)
 class Reader:
     """Gives examples as the arrays that a model and its loss take."""
 
-    def __init__(
-        self,
-        format: BatchFormat,
-        examples: Examples,
-        order: Order,
-        cores: int,
-        buffers: Buffers | None = None,
-        augmentation: Augmentation | None = None,
-    ) -> None:
-        self.format, self.examples, self.order, self.buffers = format, examples, order, buffers
-        self._augmentation = augmentation
-        self._cores = cores
-        self._recycler = Recycler()
+    format: BatchFormat
+    examples: Examples
+    order: Order
+    cores: int
+    buffers: Buffers | None
+    augmentation: Augmentation | None
+    _recycler: Recycler = field(default_factory=Recycler)
 
     def read(self, epoch: int, positions: np.ndarray) -> Batch[np.ndarray]:
         return self.deferred(epoch, positions)()
@@ -57,7 +53,7 @@ class Reader:
         """Give the results of deferred reads in order, while as many threads as gain work on the next ones."""
         read_bytes = examples_per_read * self.examples.example_bytes
         fitting = int(_MEMORY_SHARE_AHEAD * host_memory_bytes() // read_bytes)
-        threads = min(self._cores, fitting, self._threads_that_gain())
+        threads = min(self.cores, fitting, self._threads_that_gain())
         if threads < 2 or read_bytes < LEAST_BYTES_PER_READ:
             return map(call, reads)
         return ahead(call, reads, threads)
@@ -68,13 +64,13 @@ class Reader:
             shape = column.shapes(rows).max(axis=0).tolist() if column.ragged else column.largest
             inputs[name] = self._recycler.empty((len(rows), *shape), self.format.input_dtype(name))
         taken = self.format.take(examples, rows, inputs)
-        if self._augmentation:
-            return self._augmentation.encoded(self.format, taken, examples, rows, epoch)
+        if self.augmentation:
+            return self.augmentation.encoded(self.format, taken, examples, rows, epoch)
         return self.format.encode(taken)
 
     def _threads_that_gain(self) -> int:
         examples = self.examples
-        if self._augmentation and examples.example_bytes < LEAST_AUGMENTED_BYTES:
+        if self.augmentation and examples.example_bytes < LEAST_AUGMENTED_BYTES:
             return 1
         if self.buffers or not any(column.in_files for column in examples.stored):
             return MOST_THREADS

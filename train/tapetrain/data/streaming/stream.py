@@ -24,17 +24,15 @@ Element = tuple[Any, bool, bool]  # The replicas' prepared packs; whether they e
 
 def batch_spec(format: BatchFormat, leading: Shape = (None,)) -> Batch[tf.TensorSpec]:
     """Describe a batch's tensors. Sizes that may vary are left open, so that one trace serves them all."""
+
+    def spec(shape: Shape, dtype: Any) -> tf.TensorSpec:
+        return tf.TensorSpec((*leading, *shape), dtype)
+
     return Batch(
-        {
-            name: tf.TensorSpec((*leading, *spec.shape), format.input_dtype(name))
-            for name, spec in format.inputs.items()
-        },
-        {
-            name: tf.TensorSpec((*leading, *head.target_shape), head.target_dtype)
-            for name, head in format.scored_heads.items()
-        },
-        tf.TensorSpec((*leading, *format.weights_shape), tf.float32),
-        {name: tf.TensorSpec((*leading, *spec.shape), spec.dtype) for name, spec in format.saved_labels.items()},
+        {name: spec(described.shape, format.input_dtype(name)) for name, described in format.inputs.items()},
+        {name: spec(head.target_shape, head.target_dtype) for name, head in format.scored_heads.items()},
+        spec(format.weights_shape, tf.float32),
+        {name: spec(described.shape, described.dtype) for name, described in format.saved_labels.items()},
     )
 
 
