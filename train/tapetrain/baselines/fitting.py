@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tapetrain.base.heads import Head
-from tapetrain.base.inputs import Batch
+from tapetrain.base.inputs import Batch, InputStatistics
 from tapetrain.base.peers import Peers
 from tapetrain.baselines import features, forecasts, linear
 from tapetrain.baselines.following import Followed, find_followed
@@ -26,7 +26,7 @@ ACTIVATIONS = {"binary": "sigmoid", "multilabel": "sigmoid", "multiclass": "soft
 def fit_baselines(
     data: Data, heads: Mapping[str, Head], class_weights: Mapping[str, object], peers: Peers
 ) -> Baselines:
-    """Under class weights the linear baseline leans towards the same classes as the model."""
+    """Fit each head's baselines. Under class weights, the linear one leans towards the same classes as the model."""
     baselines: Baselines = {}
     for name, head in heads.items():
         if head.task == "other":
@@ -36,7 +36,8 @@ def fit_baselines(
         if followed and head.ignored is None:
             baselines[name] |= fit_forecasts(data.train, format_of(data, head), followed, peers)
         # The forecast's linear baseline reads only the targets' own past.
-        has_more = not followed or len(data.inputs) > 1 or _channels(data, followed.input) > len(followed.channels)
+        channels = math.prod(data.train.inputs[followed.input].largest[1:]) if followed else 0
+        has_more = not followed or len(data.inputs) > 1 or channels > len(followed.channels)
         if has_more and has_a_linear_baseline(head):
             baseline = _linear(data, head, class_weights.get(name), peers)
             if baseline and "linear" in baselines[name]:
@@ -44,10 +45,6 @@ def fit_baselines(
             elif baseline:
                 baselines[name]["linear"] = baseline
     return baselines
-
-
-def _channels(data: Data, name: str) -> int:
-    return math.prod(data.train.inputs[name].largest[1:])
 
 
 def format_of(data: Data, head: Head) -> BatchFormat:
@@ -74,8 +71,13 @@ def constant(data: Data, head: Head) -> Constant:
         shares = np.array(head.counts) / max(head.total, 1)
         return Constant(title, shares[1:] if head.task == "binary" else shares)
     moments = data.statistics["train"].labels[head.name].moments
-    mean = (moments.per_entry() if len(moments.mean) == head.units else moments.pooled())[0] if moments else 0.0
-    return Constant(title, np.full(head.units, mean))
+    return Constant(title, np.full(head.units, mean_and_spread(moments, head.units)[0] if moments else 0.0))
+
+
+def mean_and_spread(moments: InputStatistics, targets: int) -> tuple[np.ndarray, np.ndarray]:
+    """What standardises a regression's targets: a value for each if `moments` has that many, or else one for all."""
+    mean, variance = moments.per_entry() if len(moments.mean) == targets else moments.pooled()
+    return mean, np.where(variance > 0, np.sqrt(variance), np.where(mean != 0, np.abs(mean), 1.0))
 
 
 def windows_of(
@@ -84,12 +86,10 @@ def windows_of(
     """A sample of the `past` and the `future` of these heads' targets, side by side, in the order of the examples."""
 
     def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
-        past = [
-            past_of(batch.inputs[name][:, -forecasts.MOST_STEPS :], channels) for name, channels in followed.values()
-        ]
-        future = [
-            batch.targets[head].reshape(len(batch.weights), -1, len(part.channels)) for head, part in followed.items()
-        ]
+        past, future = [], []
+        for head, (name, channels) in followed.items():
+            past.append(past_of(batch.inputs[name][:, -forecasts.MOST_STEPS :], channels))
+            future.append(batch.targets[head].reshape(len(batch.weights), -1, len(channels)))
         return {"past": np.concatenate(past, axis=-1), "future": np.concatenate(future, axis=-1, dtype=np.float64)}
 
     values = sum(
@@ -117,9 +117,8 @@ def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, p
     ahead, season = future.shape[1], forecasts.find_season(past, future)
     baselines: dict[str, Baseline] = {"last_value": baseline("the last value", forecasts.repeating(steps, ahead, 1))}
     if season:
-        baselines["last_season"] = baseline(
-            f"the last season of {season:,} steps", forecasts.repeating(steps, ahead, season)
-        )
+        title = f"the last season of {season:,} steps"
+        baselines["last_season"] = baseline(title, forecasts.repeating(steps, ahead, season))
     if len(past) >= 16:
         baselines["linear"] = baseline("a linear model", *forecasts.fit(past, future, season, -mean / spread))
     return baselines

@@ -19,14 +19,14 @@ class Windows(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidates:
-    """The first is the one to prefer where validation cannot tell them apart."""
+    """Linear forecasts to blend. The first is preferred where validation cannot tell them apart."""
 
     kernels: np.ndarray  # (candidates, targets, steps, steps ahead), with one target where all share their kernel.
     biases: np.ndarray  # (candidates, steps ahead, targets)
 
     @classmethod
     def fit(cls, windows: Windows, zero: np.ndarray, most_own: int) -> "Candidates":
-        """`zero` is what each target's 0 has become. Up to `most_own` targets each get kernels of their own."""
+        """Fit the candidates. `zero` is each target's standardised 0. Up to `most_own` get kernels of their own."""
         past, future = windows
         steps, (ahead, targets) = past.shape[1], future.shape[1:]
         shared = _baselines(past, future, zero)
@@ -53,9 +53,8 @@ class Candidates:
             shares[0] = 1
             return shares
         past, future = validation
-        misses = np.array(
-            [predict(past, *baseline) - future for baseline in zip(self.kernels, self.biases, strict=True)]
-        )
+        candidates = zip(self.kernels, self.biases, strict=True)
+        misses = np.array([predict(past, kernel, bias) - future for kernel, bias in candidates])
         kernels = self.kernels.shape[1]
         misses = misses.reshape(len(misses), -1, kernels)
         for target in range(kernels):

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-from tapetrain.base.inputs import Shape
 from tapetrain.builtin.family import Family, InputFacts, layers, ops
 
 MOST_BASELINE_INPUTS = 800  # Beyond these, neighbouring positions are averaged.
@@ -14,17 +13,14 @@ class Convolutional(Family):
     def __init__(self, facts: InputFacts, params: dict[str, Any]) -> None:
         super().__init__(facts, params)
         self.channels_first = facts.kind.endswith("_channels_first")
-        self._position_axes = slice(self.channels_first, self.channels_first + self.axes)
-        self.size = max([1, *facts.largest_shape[self._position_axes]])
+        position_axes = slice(self.channels_first, self.channels_first + self.axes)
+        self.positions = self.shape[position_axes]
+        self.size = max([1, *facts.largest_shape[position_axes]])
         channels = self.shape[:1] if self.channels_first else self.shape[self.axes :]
         self.has_channels = bool(channels)
         fits = len(self.positions) == self.axes and len(self.shape) <= self.axes + 1 and None not in channels
         if not fits or (channels and "tokens" in facts.kind):
             raise self.unfit(f"examples that can be read as {facts.kind}")
-
-    @property
-    def positions(self) -> Shape:
-        return self.shape[self._position_axes]
 
     def channels_last(self, x: Any) -> Any:
         if self.channels_first:
@@ -35,5 +31,5 @@ class Convolutional(Family):
         return self.standardised(x, per_feature=self.has_channels and not self.channels_first)
 
     def summary(self, pooled: Any, regression: bool) -> Any:
-        """The network's only normalisation. A regression does without, since it needs the features' size."""
+        """Normalise the pooled features, and add dropout. A regression needs their size, so it is not normalised."""
         return layers.Dropout(self.settings.dropout)(pooled if regression else layers.LayerNormalization()(pooled))

@@ -26,7 +26,7 @@ class _LateImport:
 
 
 initializers, layers, models, ops, saving = map(_LateImport, ("initializers", "layers", "models", "ops", "saving"))
-LEAST_VARIANCE, MOST_VARIANCE = 1e-14, float(np.finfo(np.float32).max)  # That Keras's Normalization can undo.
+_LEAST_VARIANCE, _MOST_VARIANCE = 1e-14, float(np.finfo(np.float32).max)  # That Keras's Normalization can undo.
 
 # The types of model_* settings. A title ends the sentence "It must be ...".
 Flag = Annotated[bool, Field(title="true or false")]
@@ -84,19 +84,12 @@ class Family(ABC):
     name: ClassVar[str]
     Settings: ClassVar[type[BaseModel]]  # Its model_* settings, without the prefix.
     suits: ClassVar[tuple[str, ...]] = ()  # The kinds of input for which model=auto picks it.
+    positions: Shape = ()  # The steps or pixels for each of which it can give features.
+    takes_padding = False  # Whether examples of different lengths may come padded with PADDING.
 
     def __init__(self, facts: InputFacts, params: dict[str, Any]) -> None:
         self.facts, self.shape = facts, facts.shape
         self.settings: Any = self.Settings.model_validate(params)
-
-    @property
-    def positions(self) -> Shape:
-        """The steps or pixels for each of which it can give features."""
-        return ()
-
-    @property
-    def takes_padding(self) -> bool:
-        return False
 
     @abstractmethod
     def features(self, x: Any, request: Request) -> Features:
@@ -109,7 +102,7 @@ class Family(ABC):
         mean, variance = statistics.per_entry() if per_feature else statistics.pooled()
         # A constant feature is only centred: dividing by its zero spread would blow up any other value.
         variance, axis = np.where(variance > 0, variance, 1.0), -1 if per_feature else None
-        if variance.min() < LEAST_VARIANCE or variance.max() > MOST_VARIANCE:
+        if variance.min() < _LEAST_VARIANCE or variance.max() > _MOST_VARIANCE:
             scale = variance**-0.5
             return layers.Rescaling(scale.tolist(), (-mean * scale).tolist(), dtype="float32")(x)
         return layers.Normalization(axis, mean.tolist(), variance.tolist(), dtype="float32")(x)

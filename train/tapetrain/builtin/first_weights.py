@@ -55,7 +55,7 @@ class FirstWeights(Solver):
     def is_a_forecast(self) -> bool:
         return self._layer(forecaster.BASELINE) is not None
 
-    @property
+    @cached_property
     def least_gain(self) -> float:
         """The share of the baseline's error that training must remove. On few windows, a smaller gain may be luck."""
         if not self.is_a_forecast or "validation" not in self.data.splits:
@@ -64,7 +64,7 @@ class FirstWeights(Solver):
         targets, ahead = sum(len(part.mean) for part in parts), next(iter(parts)).ahead
         return min(0.7 / math.sqrt(len(self.data.splits["validation"]) * math.sqrt(targets / ahead)), 0.5)
 
-    @property
+    @cached_property
     def refits(self) -> bool:
         return self.is_a_forecast and self.data.findings.holdout is not None
 
@@ -174,7 +174,7 @@ class FirstWeights(Solver):
         return list(alone.values())
 
     def _broadcast_frozen_weights(self) -> None:
-        """Hosts with other processors may round these fits differently."""
+        """Give all hosts the first one's fitted weights, since other processors may round a fit differently."""
         peers, fixed = self.data.peers, self.model.non_trainable_weights
         if peers.count > 1:
             own = {str(number): weight.numpy() for number, weight in enumerate(fixed) if peers.index == 0}

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tapetrain.base.heads import Head
+from tapetrain.baselines.fitting import mean_and_spread
 from tapetrain.baselines.following import Followed, find_followed
 from tapetrain.baselines.forecasts import MOST_STEPS
 from tapetrain.builtin.column_encoding import joined
@@ -34,7 +35,7 @@ class Forecasted(NamedTuple):
 
 
 def forecasted_heads(data: Data, heads: Mapping[str, Head]) -> dict[str, Forecasted]:
-    """Those that read as many steps as the first of them, and look as far ahead."""
+    """Find the heads that are forecasts. Only those with the window and the horizon of the first one are kept."""
     found: dict[str, Forecasted] = {}
     for name, head in heads.items():
         moments = data.statistics["train"].labels[name].moments
@@ -46,11 +47,7 @@ def forecasted_heads(data: Data, heads: Mapping[str, Head]) -> dict[str, Forecas
         ahead = math.prod(data.train.labels[name].largest) // targets
         if ahead == shape[0] and not data.train.windowed:  # These are labels at each step.
             continue
-        mean, variance = (
-            np.resize(part, targets)
-            for part in (moments.per_entry() if len(moments.mean) == targets else moments.pooled())
-        )
-        spread = np.where(variance > 0, np.sqrt(variance), np.where(mean != 0, np.abs(mean), 1.0))
+        mean, spread = (np.resize(part, targets) for part in mean_and_spread(moments, targets))
         found[name] = Forecasted(followed, min(shape[0], MOST_STEPS), ahead, mean, spread)
     sizes = [(part.steps, part.ahead) for part in found.values()]
     return {name: part for name, part in found.items() if (part.steps, part.ahead) == sizes[0]}

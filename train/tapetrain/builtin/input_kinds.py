@@ -15,11 +15,8 @@ def kind_of(described: Input, sample: list[np.ndarray], label_positions: set[Sha
     if len(shape) == 1:
         if are_tokens(described, sample):
             return "padded_tokens" if stacked is not None and _end_in_zeros(stacked) else "tokens"
-        return (
-            "sequence"
-            if is_sequence or stacked is None or shape in label_positions or _is_a_series(stacked)
-            else "table"
-        )
+        has_steps = is_sequence or stacked is None or shape in label_positions or _is_a_series(stacked)
+        return "sequence" if has_steps else "table"
     if len(shape) == 2:
         if shape[:1] in label_positions and shape not in label_positions:
             return "sequence"

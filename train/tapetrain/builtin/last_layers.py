@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapetrain.base.heads import Head
-from tapetrain.base.inputs import InputStatistics, Shape
+from tapetrain.base.inputs import Shape
 from tapetrain.baselines.fitting import ACTIVATIONS, has_a_linear_baseline
 from tapetrain.builtin.family import BaselineInputs, Features, layers, ops
 
@@ -17,15 +17,8 @@ MEMBERS = "_members"  # Gives what is trained in the output's place: each member
 _FLOAT32 = {"dtype": "float32"}
 
 
-def scale_of(head: Head, labels: InputStatistics | None) -> Scale:
-    if head.task != "regression" or not labels:
-        return None
-    mean, variance = labels.per_entry() if len(labels.mean) == head.units else labels.pooled()
-    return mean, np.where(variance > 0, np.sqrt(variance), np.where(mean != 0, np.abs(mean), 1.0))
-
-
 def plain(features: Any, head: Head, scale: Scale, ahead: Shape) -> Any:
-    """`ahead` are the head's positions, unless the features have them."""
+    """A Dense layer and the head's activation. `ahead` are the head's positions, unless the features have them."""
     if not ahead and not scale:
         return layers.Dense(head.units, ACTIVATIONS[head.task] or None, name=head.name + OUTPUT, **_FLOAT32)(features)
     values = layers.Dense(_size(head, ahead), name=head.name + NETWORK, **_FLOAT32)(features)
@@ -46,28 +39,18 @@ def of_a_forecast(forecast: Any, baseline: BaselineInputs | None, head: Head, sc
 def with_baseline(features: Features, head: Head, scale: Scale) -> tuple[Any, BaselineInputs | None]:
     """The output, and what its baseline reads."""
     baseline = features.baseline_inputs if has_a_linear_baseline(head) else None
-    x, size = (
-        features.values if features.has_members else ops.expand_dims(features.values, 1),
-        _size(head, head.positions),
-    )
+    x = features.values if features.has_members else ops.expand_dims(features.values, 1)
+    size = _size(head, head.positions)
     start = "zeros" if baseline and baseline.role == "corrected" else "glorot_uniform"
+    options = {"kernel_initializer": start, "name": head.name + NETWORK, **_FLOAT32}
     if features.has_members:
-        network = layers.EinsumDense(
-            "bmf,mfv->bmv",
-            (x.shape[1], size),
-            bias_axes="mv",
-            kernel_initializer=start,
-            name=head.name + NETWORK,
-            **_FLOAT32,
-        )
+        members = layers.EinsumDense("bmf,mfv->bmv", (x.shape[1], size), bias_axes="mv", **options)(x)
     else:
-        network = layers.Dense(size, kernel_initializer=start, name=head.name + NETWORK, **_FLOAT32)
-    members = network(x)
+        members = layers.Dense(size, **options)(x)
     if baseline and baseline.role == "corrected":
         members = ops.add(members, ops.expand_dims(_baseline(baseline, head), 1))
-    members = layers.Identity(name=head.name + MEMBERS, **_FLOAT32)(
-        ops.reshape(members, (-1, *head.positions, head.units))
-    )
+    members = ops.reshape(members, (-1, *head.positions, head.units))
+    members = layers.Identity(name=head.name + MEMBERS, **_FLOAT32)(members)
     values = _averaged(ops.reshape(members, (-1, x.shape[1], *head.positions, head.units)), head)
     if baseline and baseline.role != "corrected":
         share = 0.5 if baseline.role == "averaged" else 1.0

@@ -32,7 +32,7 @@ def _is_a_later_input(pairs: list[tuple[np.ndarray, np.ndarray]], ignored: Label
 
 
 def _follows_from_later_inputs(pairs: list[tuple[np.ndarray, np.ndarray]], ignored: Label | None) -> bool:
-    """Whether a linear model gets the labels all but right with the next steps, and only then. A next change is so."""
+    """Whether a linear fit predicts the labels only when it sees later steps, as when they are the next difference."""
     pairs = [(x[:, :_MOST_CHANNELS], y) for x, y in pairs if len(x) > 2 * _REACH]
     if not pairs:
         return False

@@ -1,5 +1,6 @@
 """model=lstm: stacked LSTM layers over (steps, features)."""
 
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,6 +12,7 @@ from tapetrain.settings import Count, Fraction
 
 class Lstm(Family):
     name = "lstm"
+    takes_padding = True
 
     class Settings(BaseModel):
         units: Sizes = [32, 32]
@@ -18,13 +20,9 @@ class Lstm(Family):
         dropout: Fraction = 0.2
         batch_norm: Flag = True
 
-    @property
+    @cached_property
     def positions(self) -> Shape:
         return self.shape[:1]
-
-    @property
-    def takes_padding(self) -> bool:
-        return True
 
     def features(self, x: Any, request: Request) -> Features:
         if len(self.shape) not in (1, 2) or self.shape[1:] == (None,):

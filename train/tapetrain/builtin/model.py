@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import PADDING, InputStatistics, Shape
+from tapetrain.baselines.fitting import mean_and_spread
 from tapetrain.builtin import column_encoding, families, forecaster, last_layers
 from tapetrain.builtin.family import BaselineInputs, Family, Features, InputFacts, Request, layers, models, ops
 from tapetrain.builtin.forecaster import Forecasted
@@ -27,17 +28,6 @@ class BuiltIn(NamedTuple):
     baselines: Mapping[str, BaselineInputs | None] = {}  # By head, of a new model that is to start as the baseline.
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What a model is to predict."""
-
-    heads: dict[str, Head]
-    targets: Mapping[str, InputStatistics]  # These standardise the regressions.
-    windowed: bool  # If so, a label needs its whole window, whatever its shape.
-    with_baselines: bool = False  # Whether each head holds a linear baseline beside the network.
-    forecasted: Mapping[str, Forecasted] = field(default_factory=dict)
-
-
 def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
     by_kind = families.reads_by_kind(settings.model)
     kinds = families.kinds_by_input(settings.params["reads"], data.inputs) if by_kind else {}
@@ -52,11 +42,7 @@ def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
         inputs |= tensors
         branches.append(family(facts, settings.params))
         arrays.append(x)
-    targets = {name: labels.moments for name, labels in data.statistics["train"].labels.items() if labels.moments}
-    outline = Outline(heads, targets, data.train.windowed, by_kind)
-    if by_kind and all(branch.facts.kind in ("forecast", "sequence") for branch in branches):
-        outline = replace(outline, forecasted=forecaster.forecasted_heads(data, heads))
-    return _joined_model(branches, outline, inputs, arrays)
+    return _joined_model(data, heads, branches, inputs, arrays, with_baselines=by_kind)
 
 
 def _read_table(data: Data, facts: InputFacts, settings: Settings) -> tuple[dict[str, Any], Any, InputFacts]:
@@ -105,10 +91,13 @@ def _input_facts(data: Data, name: str, kind: str, normalize: str) -> InputFacts
 
 
 def _joined_model(
-    branches: Sequence[Family], outline: Outline, inputs: dict[str, Any], arrays: Sequence[Any]
+    data: Data, heads: dict[str, Head], branches: list[Family], inputs: dict, arrays: list, with_baselines: bool
 ) -> BuiltIn:
-    """The branches read `arrays`, which are computed from `inputs`."""
-    heads = outline.heads
+    """Add the branches, which read `arrays`, and each head's last layers. `inputs` are the model's own."""
+    forecasted = {}
+    if with_baselines and all(branch.facts.kind in ("forecast", "sequence") for branch in branches):
+        forecasted = forecaster.forecasted_heads(data, heads)
+    windowed = data.train.windowed  # If so, a label needs its whole window, whatever its shape.
     varying = [branch for branch in branches if None in branch.shape]
     padded = bool(varying) and all(branch.takes_padding for branch in varying)
     regression = any(head.task == "regression" for head in heads.values())
@@ -119,25 +108,26 @@ def _joined_model(
         request = Request(per_position, regression, padded, size)
         return _joined([branch.features(x, request) for branch, x in zip(branches, arrays, strict=True)])
 
-    forecasts = _forecasts(branches, outline.forecasted, inputs, features(False)) if outline.forecasted else {}
+    forecasts = _forecasts(branches, forecasted, inputs, features(False)) if forecasted else {}
     outputs, baselines = {}, dict[str, BaselineInputs | None]()
     for name, head in heads.items():
-        scale = last_layers.scale_of(head, outline.targets.get(name))
+        moments = data.statistics["train"].labels[name].moments
+        scale = mean_and_spread(moments, head.units) if moments and head.task == "regression" else None
         if name in forecasts:
-            part, baseline = outline.forecasted[name], _baseline_beside_a_forecast(features(False), inputs)
+            part, baseline = forecasted[name], _baseline_beside_a_forecast(features(False), inputs)
             scale = np.resize(part.mean, head.units), np.resize(part.spread, head.units)
             outputs[name], baselines[name] = last_layers.of_a_forecast(forecasts[name], baseline, head, scale), baseline
-        elif _is_a_row_of_steps(head, branches) and not outline.windowed:
+        elif _is_a_row_of_steps(head, branches) and not windowed:
             outputs[name], baselines[name] = last_layers.of_steps(features(True).values, head, scale), None
-        elif not outline.windowed and _positions_followed(head, branches):
+        elif not windowed and _positions_followed(head, branches):
             outputs[name], baselines[name] = last_layers.plain(features(True).values, head, scale, ()), None
-        elif outline.with_baselines:
+        elif with_baselines:
             outputs[name], baselines[name] = last_layers.with_baseline(features(False), head, scale)
         else:
             outputs[name] = last_layers.plain(features(False).values, head, scale, head.positions)
     title = "_".join(dict.fromkeys(branch.name for branch in branches))
     model = models.Model(_plain(inputs), _plain(outputs), name=title)
-    return BuiltIn(model, padded, baselines if outline.with_baselines else {})
+    return BuiltIn(model, padded, baselines if with_baselines else {})
 
 
 def _forecasts(
@@ -149,7 +139,7 @@ def _forecasts(
 
 
 def _baseline_beside_a_forecast(features: Features, inputs: Mapping[str, Any]) -> BaselineInputs | None:
-    """The forecast's own baseline reads only each target's past. This one is for what the other channels add."""
+    """What a second baseline reads, if there are several channels. The forecast's own reads only a target's past."""
     baseline = features.baseline_inputs
     return baseline._replace(role="corrected") if baseline and _channels(inputs) > 1 else None
 

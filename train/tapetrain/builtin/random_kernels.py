@@ -45,10 +45,6 @@ def bias(outputs: Sequence[np.ndarray], random: np.random.Generator) -> np.ndarr
     """Each filter's threshold is a quantile of what it gives for one example. `outputs` are (steps, filters)."""
     filters, ordered = outputs[0].shape[-1], [np.sort(values, axis=0) for values in outputs]
     examples, shares = random.integers(len(outputs), size=(filters,)), np.arange(1, filters + 1) * _GOLDEN % 1
-    thresholds = np.array(
-        [
-            ordered[example][int(share * len(ordered[example])), number]
-            for number, (example, share) in enumerate(zip(examples, shares, strict=True))
-        ]
-    )
+    columns = [ordered[example][:, number] for number, example in enumerate(examples)]
+    thresholds = np.array([column[int(share * len(column))] for column, share in zip(columns, shares, strict=True)])
     return -thresholds - 1e-3 * _STEEPNESS  # A little aside, so that values which equal it give exactly 0.

@@ -26,10 +26,8 @@ class Resnet(Convolutional):
         for stage in range(min(max(math.ceil(math.log2(side / stride / 4)) + 1, 2), 5)):  # Down to about 4 a side.
             x = layers.MaxPooling2D(2, padding="same")(x) if stage else x
             x = _block(x, min(32 << stage, 128), dropout)
-        return Features(
-            self.summary(layers.GlobalAveragePooling2D()(x), request.regression),
-            baseline_inputs=BaselineInputs(baseline),
-        )
+        pooled = layers.GlobalAveragePooling2D()(x)
+        return Features(self.summary(pooled, request.regression), baseline_inputs=BaselineInputs(baseline))
 
 
 def _pixels(x: Any) -> Any:
@@ -60,7 +58,7 @@ def _u_net(x: Any, side: int, dropout: float) -> Any:
 
 
 def _block(x: Any, filters: int, dropout: float, dilation: int = 1) -> Any:
-    """It starts as its shortcut, or the first steps at the full rate would stall training for epochs."""
+    """A residual block. It starts as its shortcut, or the first steps at the full rate would stall training for epochs."""
     options = {"padding": "same", "dilation_rate": dilation}
     inner = layers.SpatialDropout2D(dropout)(layers.Conv2D(filters, 3, activation="relu", **options)(x))
     inner = layers.Conv2D(filters, 3, kernel_initializer="zeros", **options)(inner)

@@ -29,11 +29,8 @@ class TabularEnsemble(Family):
     def features(self, x: Any, request: Request) -> Features:
         if None in self.shape:
             raise self.unfit("examples that can be read as table")
-        if (
-            not (self.facts.statistics and self.facts.sample)
-            or len(self.shape) != 1
-            or x.shape[-1] > MOST_EMBEDDED_NUMBERS
-        ):
+        is_a_short_row = len(self.shape) == 1 and x.shape[-1] <= MOST_EMBEDDED_NUMBERS
+        if not (self.facts.statistics and self.facts.sample and is_a_short_row):
             x = layers.Flatten(dtype="float32")(self.standardised(x, per_feature=bool(self.shape)))
             return self.ensemble([x], [x], request)
         means, variances = self.facts.statistics.per_entry()
@@ -48,7 +45,7 @@ class TabularEnsemble(Family):
         return self.ensemble([embedded_numbers(encoded)], [encoded.standardised, encoded.tails], request)
 
     def ensemble(self, for_the_network: list[Any], baseline_inputs: list[Any], request: Request) -> Features:
-        """The members differ only in a scale for each input, and in their last layer."""
+        """Build the MLPs. The members differ only in a scale for each input, and in their last layer."""
         x = joined(for_the_network)
         width, most = x.shape[-1], _MOST_MEMBERS if self.facts.examples < 100_000 else _MOST_MEMBERS // 2
         members = min(most, max(2 * _WORK_FOR_ALL_MEMBERS // (width + 4 * request.outputs), 1))
@@ -58,9 +55,8 @@ class TabularEnsemble(Family):
         hidden = ops.reshape(layers.Multiply()([ops.expand_dims(x, 1), scales]), (-1, width))
         for units in self.settings.units or [256, 256]:
             start = initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
-            hidden = layers.Dropout(self.settings.dropout)(
-                layers.Dense(units, "relu", kernel_initializer=start)(hidden)
-            )
+            hidden = layers.Dense(units, "relu", kernel_initializer=start)(hidden)
+            hidden = layers.Dropout(self.settings.dropout)(hidden)
         hidden = ops.reshape(hidden, (-1, members, hidden.shape[-1]))
         # A baseline's confident mistakes are hard to undo, so a classifier starts afresh if validation can choose.
         starts_afresh = self.facts.validates and not request.regression

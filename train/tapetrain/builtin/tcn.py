@@ -4,6 +4,7 @@
 """
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class Tcn(Convolutional):
         dropout: Fraction = 0.1
         causal: Flag = False  # With a label per step, no step sees a later one.
 
-    @property
+    @cached_property
     def takes_padding(self) -> bool:
         return self.facts.kind in ("sequence", "tokens")
 
@@ -120,7 +121,7 @@ def _stages(x: Any, real: Any, length: int, dropout: float, stride: int, causal:
 
 
 def _blanked(x: Any, real: Any) -> Any:
-    """Zeros in the padding are just what a convolution sees past the end of an unpadded sequence."""
+    """Zero the padded steps, which is just what a convolution sees past the end of an unpadded sequence."""
     return x if real is None else ops.where(real, x, ops.zeros_like(x))
 
 

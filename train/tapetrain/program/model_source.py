@@ -35,15 +35,8 @@ class Handling(NamedTuple):
 class Solver:
     """Sets the weights that are solved for in closed form. By default a model has none."""
 
-    @property
-    def least_gain(self) -> float:
-        """The share of the solved weights' error that an epoch must remove to beat them."""
-        return 0.0
-
-    @property
-    def refits(self) -> bool:
-        """Whether `refit` learns from the held-out examples."""
-        return False
+    least_gain = 0.0  # The share of the solved weights' error that an epoch must remove to beat them.
+    refits = False  # Whether `refit` learns from the held-out examples.
 
     def solve(self, settings: Settings) -> list[np.ndarray] | None:
         """Give the model the weights to train from. Return any weights that the epochs must beat."""
