@@ -47,11 +47,12 @@ def entries(
 def scorecard(
     head: Head, baselines: Mapping[str, Baseline], found: Arrays, blocks: np.ndarray | None
 ) -> Scorecard | None:
-    """Score the joined `entries` of all batches. `blocks` has, for each row, the id of its correlated group."""
+    """Score the joined `entries` of all batches. `blocks` has, for each example, the id of its correlated group."""
     if not len(found["numbers"]):
         return None
     titles = {name: baseline.title for name, baseline in baselines.items()}
     predictions = {name: found[name] for name in (MODEL, *baselines)}
+    blocks = None if blocks is None else blocks[found["numbers"]]
     result = scorecard_of(head, found["targets"], predictions, titles, found["numbers"], blocks)
     if not isinstance(baseline := baselines.get("last_value"), Forecast):
         return result

@@ -78,10 +78,8 @@ def _mean_season(steps: int, ahead: int, season: int) -> np.ndarray:
 def _bases(steps: int) -> list[np.ndarray]:
     """The features to try: the window less its mean; with a constant, for a trend; and with its mean as well."""
     centred = np.pad(np.eye(steps) - 1 / steps, ((0, 2), (0, 0)))
-    constant, level = (
-        _FREE * np.eye(steps + 2)[:, [steps]],
-        _FREE * np.pad(np.full((steps, 1), 1 / steps), ((0, 2), (0, 0))),
-    )
+    constant = _FREE * np.eye(steps + 2)[:, [steps]]
+    level = _FREE * np.pad(np.full((steps, 1), 1 / steps), ((0, 2), (0, 0)))
     return [centred, np.hstack([centred, constant]), np.hstack([centred, constant, level])]
 
 
@@ -94,9 +92,8 @@ def _sums_by_stretch(rows: np.ndarray, ahead: int) -> list[tuple[np.ndarray, np.
     """For each stretch: the sums of products of its rows, and of those that share no label with the stretch before."""
     sums = []
     for stretch in np.array_split(rows, _FOLDS):
-        first, rest = (
-            part.reshape(-1, rows.shape[2]) for part in np.split(stretch, [min(ahead - 1, len(stretch) // 2)])
-        )
+        shared = min(ahead - 1, len(stretch) // 2)
+        first, rest = (part.reshape(-1, rows.shape[2]) for part in np.split(stretch, [shared]))
         products = rest.T @ rest
         sums.append((products + first.T @ first, products))
     return sums
@@ -117,13 +114,11 @@ class _Ridge:
     def errors(self, start: np.ndarray, test: np.ndarray) -> np.ndarray:
         """The squared error on the rows of `test` at each penalty."""
         known, fitted, missed = self._known, self._misses(start, self._sums), self._misses(start, test)
-        naive = np.trace(test[known:, known:]) + np.sum(
-            start * (test[:known, :known] @ start - 2 * test[:known, known:])
-        )
-        rotated = self._directions.T @ test[:known, :known] @ self._directions * (fitted @ fitted.T)
-        gain = 2 * self._shrunk @ np.sum(fitted * missed, axis=1) - np.sum(
-            self._shrunk @ rotated * self._shrunk, axis=1
-        )
+        squares, products = test[:known, :known], test[:known, known:]
+        naive = np.trace(test[known:, known:]) + np.sum(start * (squares @ start - 2 * products))
+        rotated = self._directions.T @ squares @ self._directions * (fitted @ fitted.T)
+        overshoot = np.sum(self._shrunk @ rotated * self._shrunk, axis=1)
+        gain = 2 * self._shrunk @ np.sum(fitted * missed, axis=1) - overshoot
         return np.maximum(naive - gain, 1e-12 * np.trace(test))
 
     def mean_kernel(self, start: np.ndarray, shares: np.ndarray) -> np.ndarray:

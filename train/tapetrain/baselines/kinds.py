@@ -58,9 +58,8 @@ class Forecast:
 
 
 Baseline = Constant | Linear | Forecast
-Baselines = dict[
-    str, dict[str, Baseline]
-]  # By head, and by the baseline's name in metrics.json. The first is the constant.
+# By head, and by the baseline's name in metrics.json. The first is the constant.
+Baselines = dict[str, dict[str, Baseline]]
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Constant, Linear, Forecast)}
 
 

@@ -53,9 +53,8 @@ class Scorecard:
     errors: tuple[float, ...] = ()  # A regression's squared error for each target.
     unlearned: tuple[int, ...] = ()  # Its targets that do no better than their mean.
     inflation: tuple[int, float, float] | None = None  # The most overstated class, its mean probability and its share.
-    trace: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # Of a forecast: the truth, the model and the best baseline.
+    # Of a forecast: the truth, the model and the best baseline.
+    trace: dict[str, np.ndarray] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         is_better = self.leads[self.best].is_clear and next(iter(self.leads.values())).is_clear
@@ -76,7 +75,10 @@ def scorecard_of(
     examples: np.ndarray,
     blocks: np.ndarray | None,
 ) -> Scorecard:
-    """Each array has a row for each label. Labels of one block may be alike; by default, those of neighbours are."""
+    """Score the predictions. Each array has a row for each label.
+
+    Labels of one block may be correlated. With no `blocks`, those of neighbouring examples are taken to be.
+    """
     blocks = _stretches(head, targets, examples) if blocks is None else np.unique(blocks, return_inverse=True)[1]
     noise = _Noise(blocks % _BLOCKS)
     judge = _of_classes if head.classifies else _of_quantities

@@ -28,23 +28,17 @@ def judge(scorecard: Scorecard, subject: str, data: str) -> Verdict:
     if scorecard.unlearned:
         detail += f" It is no better than the mean for the target {some(scorecard.unlearned)}, counted from 0."
     if all(lead.is_clear for lead in (leads[scorecard.best], leads[constant])):
-        return Verdict(
-            "note" if scorecard.unlearned else "good",
-            f"{subject} does better than {best}, the best baseline.",
-            detail,
-        )
+        headline = f"{subject} does better than {best}, the best baseline."
+        return Verdict("note" if scorecard.unlearned else "good", headline, detail)
     if others and scorecard.best != constant and leads[scorecard.best].is_clearly_behind:
         return Verdict("bad", f"{subject} does worse than {best}.", detail)
     if leads[constant].is_clear:
-        return Verdict(
-            "note", f"{subject} is about as good as {best}.", f"{detail} Chance could explain the difference."
-        )
+        detail += " Chance could explain the difference."
+        return Verdict("note", f"{subject} is about as good as {best}.", detail)
     if scorecard.ranks_well:
         auc = scorecard.figures[MODEL]["roc_auc"]
-        advice = f" Yet its ROC AUC is {auc:.3f}, against 0.5 for guessing: judge it by precision and recall."
-        return Verdict(
-            "note", f"{subject} ranks examples well, but its accuracy is no clear gain on guessing.", detail + advice
-        )
+        detail += f" Yet its ROC AUC is {auc:.3f}, against 0.5 for guessing: judge it by precision and recall."
+        return Verdict("note", f"{subject} ranks examples well, but its accuracy is no clear gain on guessing.", detail)
     if leads[constant].size > 0:
         return Verdict("bad", f"{subject} is not clearly better than guessing.", f"{detail} Chance could explain that.")
     return Verdict("bad", f"{subject} does no better than guessing by {scorecard.titles[constant]}.", detail)
@@ -55,13 +49,13 @@ def _detail(scorecard: Scorecard, data: str) -> str:
     if scorecard.head.classifies and scorecard.measure != "accuracy":
         measures = list(dict.fromkeys([scorecard.measure, "mean_recall"]))
 
-    def figures(name: str) -> list[str]:
-        return [figure(measure, scorecard.figures[name][measure]) for measure in measures]
+    def figures(name: str) -> dict[str, str]:
+        return {measure: figure(measure, scorecard.figures[name][measure]) for measure in measures}
 
-    ours = " and ".join(
-        f"its {_MEASURES[measure]} is {value}" for measure, value in zip(measures, figures(MODEL), strict=True)
-    )
-    theirs = [f"{' and '.join(figures(name))} for {title}" for name, title in reversed(scorecard.titles.items())]
+    ours = " and ".join(f"its {_MEASURES[measure]} is {value}" for measure, value in figures(MODEL).items())
+    theirs = [
+        f"{' and '.join(figures(name).values())} for {title}" for name, title in reversed(scorecard.titles.items())
+    ]
     scale = " Each target is judged by its own scale." if len(scorecard.errors) > 1 else ""
     return f"On {counted(scorecard.examples, f'{data} example')} {ours}, against {'; '.join(theirs)}.{scale}"
 

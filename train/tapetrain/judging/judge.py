@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tapetrain.base.inputs import Batch
-from tapetrain.base.peers import Peers
+from tapetrain.base.peers import ALONE, Peers
 from tapetrain.base.runtime import tf
 from tapetrain.baselines import comparing
 from tapetrain.baselines.kinds import Baselines
@@ -46,14 +46,12 @@ class Judge:
         parts: dict[str, list[sample.Arrays]] = {name: [] for name in heads}
         for numbers, batch, answers in self.answered(examples, most):
             for name, head in heads.items():
-                targets = batch.targets[name]
-                parts[name].append(
-                    comparing.entries(head, baselines[name], numbers, batch.inputs, targets, *answers[name])
-                )
+                labelled = numbers, batch.inputs, batch.targets[name]
+                parts[name].append(comparing.entries(head, baselines[name], *labelled, *answers[name]))
         blocks, found = self._blocks(examples), {}
         for name, head in heads.items():
             entries = sample.joined(parts[name], examples, self.peers)
-            if scorecard := comparing.scorecard(head, baselines[name], entries, blocks(entries["numbers"])):
+            if scorecard := comparing.scorecard(head, baselines[name], entries, blocks):
                 found[name] = scorecard
         return found
 
@@ -78,10 +76,9 @@ class Judge:
 
     def _answers_for(self, examples: Examples, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Batch, Answers]]:
         network = self.served.network
+        size = network.rows or self._batch_size(examples)
         with network.keeping_states(), cudnn.with_any_mask():
-            for some, batch in sample.batches(
-                examples, self.format, numbers, network.rows or self._batch_size(examples)
-            ):
+            for some, batch in sample.batches(examples, self.format, numbers, size):
                 yield some, batch, self.answers(batch)
 
     def answers(self, batch: Batch) -> Answers:
@@ -95,7 +92,7 @@ class Judge:
         return answers
 
     def _batch_size(self, examples: Examples) -> int:
-        """Small examples go in larger batches than in training, since each call has its cost."""
+        """How many examples to run at once. Small ones go in larger batches than in training, to save calls."""
         example_bytes = examples.example_bytes + 4 * self.served.network.output_size
         return max(self.batch_size, min(2**16 // example_bytes, 1024))
 
@@ -114,14 +111,13 @@ class Judge:
 
         return with_masks.get_concrete_function(network.signature)
 
-    def _blocks(self, examples: Examples) -> Callable[[np.ndarray], np.ndarray | None]:
-        """For examples by their numbers: which of them may be alike."""
+    def _blocks(self, examples: Examples) -> np.ndarray | None:
+        """For each example, the id of its correlated group. None if no groups are known."""
         if examples.held_out and (holdout := self.data.findings.holdout):
-            return from_text(holdout.blocks).__getitem__
+            return from_text(holdout.blocks)
         if examples.groups and not examples.windowed:
-            per_row = PerRow(len(examples), peers=self.peers) if examples.shards else PerRow(len(examples))
-            return read_groups(examples.groups, per_row).__getitem__
-        return lambda numbers: None
+            return read_groups(examples.groups, PerRow(len(examples), self.peers if examples.shards else ALONE))
+        return None
 
 
 def _describe(examples: Examples, batch: Batch, place: int, row: int) -> str:
