@@ -88,36 +88,23 @@ class HeadSetup:
         classes = known.classes if known and (by_value or known.task == "binary") else ()
         task = known.task if known and (classes or not known.classes) else None
         self._target_scale = built.handling.target_scale(built.model, output)
+        told = None if built.handling.was_built_for_the_labels else hint
+        splits, settings = self._data.splits, self._settings
         try:
-            head, warnings = infer_head(
-                self.name,
-                self._data.splits,
-                statistics,
-                self._settings,
-                None if built.handling.was_built_for_the_labels else hint,
-                task,
-                ignored,
-                classes,
-            )
+            head, warnings = infer_head(self.name, splits, statistics, settings, told, task, ignored, classes)
             self._check_shape(head, hint)
         except InputError:
-            if (
-                not self.loss_is_the_users
-                or (family and not self._own_code)
-                or (classes and isinstance(classes[0], str))
-            ):
+            needs_a_task = not self.loss_is_the_users or (family and not self._own_code)
+            if needs_a_task or (classes and isinstance(classes[0], str)):
                 raise
             return other_head(self.name, column, statistics)
         self.warnings = warnings
         return head
 
     def needs_reading(self, head: Head) -> bool:
-        return (
-            self.has_own_loss
-            and head.classifies
-            and not self._activation()
-            and self._given["outputs"] in (None, "auto")
-        )
+        """Whether a trial must tell if the user's loss takes the output for logits."""
+        is_open = self._given["outputs"] in (None, "auto") and not self._activation()
+        return self.has_own_loss and head.classifies and is_open
 
     def output(self, head: Head, reading: Reading = "logits") -> HeadOutput:
         activation, setting = self._activation(), self._given["outputs"]
@@ -145,7 +132,7 @@ class HeadSetup:
 
     def loss(self, output: HeadOutput, class_weights: np.ndarray | None, others_are_compiled: bool) -> HeadLoss:
         head, smoothing = output.head, self._settings.label_smoothing if output.head.classifies else None
-        loss = self._loss or named_loss("sparse_" * head.indexed + _DEFAULT_LOSSES[head.task])
+        loss = self._loss or named_loss(stock_losses.SPARSE if head.indexed else _DEFAULT_LOSSES[head.task])
         # As under `fit`, an output that `compile` gave no loss, beside others that it did, is not trained.
         untrained = others_are_compiled and self._compiled.loss is None and not self._given["loss"]
         weights = (self._given["loss_weights"], self._compiled.weight, float(not untrained))

@@ -14,13 +14,12 @@ from tapetrain.program.spec import Spec
 
 
 def load(path: Path, needs_compile: bool) -> keras.Model:
-    """Unless the job `needs_compile`'s loss or metrics, they may fail to load."""
+    """Load a .keras file. Its compiled loss and metrics may fail to load, unless the job needs them."""
     try:
         return keras.saving.load_model(path)
     except Exception as error:
-        missing = re.findall(
-            r"Could not locate (?:function|class) '([^']*)'", "".join(traceback.format_exception(error))
-        )
+        chain = "".join(traceback.format_exception(error))
+        missing = re.findall(r"Could not locate (?:function|class) '([^']*)'", chain)
         cause = f"it needs the code of {missing[0]!r}" if missing else first_line(error)
     with blaming(f"{path} does not load: {cause} (a model with custom layers needs a FILE.py:FUNCTION that loads it)"):
         model = keras.saving.load_model(path, compile=False)

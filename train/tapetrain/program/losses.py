@@ -1,6 +1,7 @@
 """One head's loss. A micro-batch gets the part of it that its examples account for."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,17 @@ from tapetrain.program.outputs import HeadOutput, both
 _MEANS = ("sum_over_batch_size", "mean")
 
 
+@dataclass(eq=False)
 class HeadLoss(ABC):
-    def __init__(self, output: HeadOutput, keras_loss: Any, weight: float, class_weights: np.ndarray | None) -> None:
-        self.output, self.head, self.keras_loss = output, output.head, keras_loss
-        self.weight, self.class_weights = weight, class_weights
-        self.name, self.stock = stock_losses.display_name(keras_loss), stock_losses.stock_name(keras_loss)
+    output: HeadOutput
+    keras_loss: Any
+    weight: float
+    class_weights: np.ndarray | None
+
+    def __post_init__(self) -> None:
+        self.head = self.output.head
+        self.name = stock_losses.display_name(self.keras_loss)
+        self.stock = stock_losses.stock_name(self.keras_loss)
 
     @abstractmethod
     def __call__(self, batch: Batch, output: tf.Tensor, batch_size: tf.Tensor, total: tf.Tensor | None) -> tf.Tensor:
@@ -44,15 +51,11 @@ class HeadLoss(ABC):
         return None
 
 
+@dataclass(eq=False)
 class ExampleLoss(HeadLoss):
     """For a loss that the job or a setting chose: the mean over each example's labels, summed and divided by N."""
 
-    def __init__(
-        self, output: HeadOutput, keras_loss: Any, weight: float, class_weights: Any, smoothing: float
-    ) -> None:
-        super().__init__(output, keras_loss, weight, class_weights)
-        self.smoothing = smoothing
-        self._function = keras_loss.call if isinstance(keras_loss, keras.losses.Loss) else keras_loss
+    smoothing: float
 
     def __call__(self, batch: Batch, output: tf.Tensor, batch_size: tf.Tensor, total: tf.Tensor | None) -> tf.Tensor:
         return self._reduced(batch, output, self._unreduced(batch, output), batch_size)
@@ -97,6 +100,10 @@ class ExampleLoss(HeadLoss):
         return self._unreduced(batch, output).shape.rank == 0
 
     @property
+    def _function(self) -> Any:
+        return self.keras_loss.call if isinstance(self.keras_loss, keras.losses.Loss) else self.keras_loss
+
+    @property
     def _by_column(self) -> bool:
         return self.head.task == "multilabel" and self.class_weights is not None
 
@@ -106,15 +113,11 @@ class ExampleLoss(HeadLoss):
         return tf.cast(self._function(labels, self.output.for_loss(output, probabilities, self._by_column)), tf.float32)
 
 
+@dataclass(eq=False)
 class CompiledLoss(HeadLoss):
     """Calls the user's loss object as `fit` does, and scales the result by the micro-batch's part of the batch."""
 
-    def __init__(
-        self, output: HeadOutput, keras_loss: keras.Loss, weight: float, class_weights: Any, weighted: bool
-    ) -> None:
-        """If the data is not `weighted`, the loss gets None for its weights."""
-        super().__init__(output, keras_loss, weight, class_weights)
-        self.weighted = weighted
+    weighted: bool  # Whether the data has weights. If not, the loss gets None for them.
 
     def __call__(self, batch: Batch, output: tf.Tensor, batch_size: tf.Tensor, total: tf.Tensor | None) -> tf.Tensor:
         labels, output = self.labels(batch), self.masked(batch, output)

@@ -11,6 +11,7 @@ from tapetrain.base.runtime import keras
 from tapetrain.metrics.choosing import choose_metrics
 from tapetrain.metrics.model_metrics import ModelMetrics
 from tapetrain.metrics.scorer import Scorer
+from tapetrain.program.network import Compiled
 from tapetrain.program.objective import ModelsOwnLoss, Outputs
 from tapetrain.program.overrides import overrides
 from tapetrain.program.program import Program, sample_outputs
@@ -23,9 +24,7 @@ def scorer_for(program: Program, settings: Settings) -> Scorer:
     model, network, objective, heads = program.model, program.network, program.objective, program.format.heads
     assert network and objective
     own = model_metrics_of(program)
-    compiled: dict[str, Any] = {
-        head: network.compiled[head].metrics if head in network.compiled else () for head in heads
-    }
+    compiled: dict[str, Any] = {head: network.compiled.get(head, Compiled()).metrics for head in heads}
     has_own = any(keras_compat.compile_arguments(model).get(name) for name in ("metrics", "weighted_metrics"))
     if program.follows_fit and settings.metrics is None and (has_own or overrides(model, "compute_metrics")):
         _use_compiled_metrics(program, own)
@@ -35,19 +34,15 @@ def scorer_for(program: Program, settings: Settings) -> Scorer:
     logits = {name: output.missing_activation is not None for name, output in program.outputs.items()}
     named, shared = settings.per_head("metrics", heads), isinstance(settings.metrics, tuple)
     chosen = choose_metrics(heads, logits, compiled, named, shared)
-    return Scorer(heads, chosen, own, _aliases(program), bool(objective.losses))
+    # Keras names a head's loss after its output.
+    aliases = {f"{network.output_of[name]}_loss": f"{name}_loss" for name in program.outputs}
+    return Scorer(heads, chosen, own, aliases, bool(objective.losses))
 
 
 def model_metrics_of(program: Program) -> ModelMetrics:
     paired = {name: program.network.output_of[name] for name in program.outputs if program.network}
     several = len(program.format.heads) > 1
     return ModelMetrics(program.model, {output: f"{name}_" if several else "" for name, output in paired.items()})
-
-
-def _aliases(program: Program) -> dict[str, str]:
-    """Keras names a head's loss after its output."""
-    assert program.network
-    return {f"{program.network.output_of[name]}_loss": f"{name}_loss" for name in program.outputs}
 
 
 def _use_compiled_metrics(program: Program, own: ModelMetrics) -> None:

@@ -1,8 +1,8 @@
 """A Keras model seen as a mapping of named inputs to named outputs, whatever structure it was written with."""
 
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +15,7 @@ from tapetrain.base.errors import InputError, blaming
 from tapetrain.base.inputs import Input, by_column, column_inputs
 from tapetrain.base.names import serving_name, split_of_key
 from tapetrain.base.runtime import keras, tf
+from tapetrain.base.variables import preserving
 from tapetrain.program.activations import final_activation
 
 
@@ -68,17 +69,16 @@ class Network:
         self.output_of = _pair("output", candidates, list(labels)) if labels else {serving_name(n): n for n in names}
         self.heads = tuple(labels)
         rows = len(next(iter(self.sample.values())))
-        others = [
-            name for name in names if name not in self.output_of.values() and self._values[name].shape[:1] == (rows,)
-        ]
-        # The outputs with a row per example that are no head, by their served names.
-        self.other_outputs = {serving_name(name) + "_output" * (serving_name(name) in labels): name for name in others}
+        self.other_outputs = {}  # Those with a row per example that are no head, by their served names.
+        for name in names:
+            if name not in self.output_of.values() and self._values[name].shape[:1] == (rows,):
+                served = serving_name(name)
+                self.other_outputs[f"{served}_output" if served in labels else served] = name
         self.sample_shapes = {head: self._values[name].shape for head, name in self.output_of.items()}
         self.compiled = {head: compiled[name] for head, name in self.output_of.items()}
         traced = self.infer.structured_outputs
-        self.activations = {
-            head: final_activation(traced[name], self._values[name]) for head, name in self.output_of.items()
-        }
+        activations = {name: final_activation(traced[name], self._values[name]) for name in self.output_of.values()}
+        self.activations = {head: activations[name] for head, name in self.output_of.items()}
         per_output = isinstance(keras_compat.compile_arguments(self.model).get("loss"), dict | list | tuple)
         if per_output and (unlabelled := [name for name in with_loss if name not in self.output_of.values()]):
             raise InputError(
@@ -109,16 +109,9 @@ class Network:
         packed = self.packed_outputs({self.output_of[head]: values for head, values in labels.items()})
         return {name: y for name, y in packed.items() if y is not None} if isinstance(packed, dict) else packed
 
-    @contextmanager
-    def keeping_states(self) -> Iterator[None]:
+    def keeping_states(self) -> AbstractContextManager[None]:
         """Restore the states of stateful layers on leaving, since every call changes them."""
-        states = recurrent_states(self.model)
-        before = [state.numpy() for state in states]
-        try:
-            yield
-        finally:
-            for state, value in zip(states, before, strict=True):
-                state.assign(value)
+        return preserving(recurrent_states(self.model))
 
     def predict(self, inputs: dict[str, np.ndarray]) -> dict[str, tf.Tensor]:
         """Run the model outside training, through a graph that is traced once."""

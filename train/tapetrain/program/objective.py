@@ -3,9 +3,9 @@
 loss = (1/N) * sum_i w_i * sum_h k_h * c_h[y_hi] * loss_h(example i)  +  model.losses
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tapetrain import keras_compat
@@ -54,19 +54,14 @@ class Objective:
 
     def validate_without_class_weights(self) -> None:
         """Leave the class weights out of the loss outside training, as `fit` does."""
-        self.validation_losses = {name: copy(loss) for name, loss in self.losses.items()}
-        for loss in self.validation_losses.values():
-            loss.class_weights = None
+        self.validation_losses = self._without_class_weights()
 
-    @contextmanager
-    def without_class_weights(self) -> Iterator[None]:
+    def without_class_weights(self) -> AbstractContextManager[None]:
         """As `validate_without_class_weights`, for a step that is traced in this block."""
-        before = self.validation_losses
-        self.validate_without_class_weights()
-        try:
-            yield
-        finally:
-            self.validation_losses = before
+        return keras_compat.patched(self, "validation_losses", self._without_class_weights())
+
+    def _without_class_weights(self) -> dict[str, HeadLoss]:
+        return {name: replace(loss, class_weights=None) for name, loss in self.losses.items()}
 
     @property
     def validates_with_class_weights(self) -> bool:
@@ -85,12 +80,10 @@ class Objective:
         """This micro-batch's part of the loss, and of each head's. `totals` are the whole batch's `counts`."""
         by_head, batch_size = self.network.by_head(outputs.tensors), tf.cast(batch_size, tf.float32)
         losses = self.losses if training else self.validation_losses
-        head_losses = {
-            name: loss(batch, by_head[name], batch_size, (totals or {}).get(name)) for name, loss in losses.items()
-        }
-        terms = []
+        head_losses, terms = {}, []
         for name, loss in losses.items():
-            term, standardised = head_losses[name], loss.standardised(batch, by_head[name], batch_size)
+            term = head_losses[name] = loss(batch, by_head[name], batch_size, (totals or {}).get(name))
+            standardised = loss.standardised(batch, by_head[name], batch_size)
             if standardised is not None:
                 # Losses in different units cannot be added up. A single loss is still logged in its own unit.
                 term = standardised if len(self.losses) > 1 else with_gradient_of(standardised, term)
@@ -137,10 +130,10 @@ class Objective:
     def keras_arguments(self, batch: Batch, outputs: Outputs, training: bool) -> tuple[Any, Any, Any, Any]:
         """The x, y, y_pred and sample_weight that `fit` would pass to `compute_loss` and `compute_metrics`."""
         network, tensors = self.network, dict(outputs.tensors)
-        labels = {network.output_of[name]: loss.labels(batch) for name, loss in self.losses.items()}
-        weights = {}
+        labels, weights = {}, {}
         for name, loss in self.losses.items():
             output = network.output_of[name]
+            labels[output] = loss.labels(batch)
             if isinstance(loss, CompiledLoss):
                 tensors[output], weights[output] = loss.masked(batch, tensors[output]), loss.weights(batch, training)
             else:

@@ -78,9 +78,8 @@ def bind(built: BuiltModel, network: Network | None, data: Data, settings: Setti
 
     program = with_outputs({})
     if unread := [name for name, setup in setups.items() if setup.needs_reading(heads[name])]:
-        program = with_outputs(
-            {name: setups[name].reading_by_type() or _reading(program, data, name) for name in unread}
-        )
+        readings = {name: setups[name].reading_by_type() or _reading(program, data, name) for name in unread}
+        program = with_outputs(readings)
     for setup in setups.values():
         for warning in setup.warnings:
             console.warn(warning)
@@ -126,16 +125,17 @@ def _sample_weight(
 
 
 def _check_weights(program: Program, data: Data) -> None:
-    """Weights of more than one number per example must have one for each position of every head."""
-    shape, column = program.format.weights_shape, data.train.weights
-    for head in program.format.heads.values() if shape and program.objective and program.objective.losses else ():
+    """Refuse weights of several numbers per example, unless there is one for each position of every head."""
+    shape, column, objective = program.format.weights_shape, data.train.weights, program.objective
+    if not (shape and column and objective):
+        return
+    for head in (loss.head for loss in objective.losses.values()):
         if head.task != "other" and shape != head.positions[: len(shape)]:
-            assert column
             raise InputError(
                 f"{column.origin} has rows of {shape}, but weights are one number per example or per position, and "
                 f"{head.name!r} is {head.describe()}. Set weight_key to another array, or to [] for none."
             )
-    if shape and program.objective and program.objective.minimised:
+    if objective.minimised:
         raise InputError(
             "With objective, weights are one number per example. Set weight_key to another array, or to []."
         )
@@ -155,9 +155,8 @@ def _reading(program: Program, data: Data, name: str) -> loss_reading.Reading:
         batch, watched = as_tensors(made_up._replace(weights=np.ones_like(sample.weights))), tf.constant(values)
         with tf.GradientTape() as tape:
             tape.watch(watched)
-            loss = objective.loss(
-                batch, outputs._replace(tensors=outputs.tensors | {output: watched}), len(classes), True
-            )[0]
+            given = outputs._replace(tensors=outputs.tensors | {output: watched})
+            loss, _ = objective.loss(batch, given, len(classes), training=True)
         return tape.gradient(loss, watched, unconnected_gradients="zero").numpy()
 
     # If the loss fails on these values, it is a loss of something else. A real fault shows when it is traced.

@@ -61,10 +61,8 @@ def effects_on_loss(objective: Objective, metrics: ModelMetrics, sample: Batch) 
         batch = as_tensors(sample, rows)
         with preserving(model.weights):
             outputs = objective.forward(batch, training=True)
-        layers = keras_compat.all_layers(model)
-        added = {
-            (layer, place): term for layer in layers for place, term in enumerate(keras_compat.added_losses(layer))
-        }
+        terms = {layer: keras_compat.added_losses(layer) for layer in keras_compat.all_layers(model)}
+        added = {(layer, place): term for layer in terms for place, term in enumerate(terms[layer])}
         return _Run(batch, outputs, added)
 
     def losses(parts: list[slice], totals: dict[str, tf.Tensor]) -> tuple[list[Any], list[Any]]:
@@ -93,9 +91,8 @@ def effects_on_loss(objective: Objective, metrics: ModelMetrics, sample: Batch) 
             totals_of_parts = [np.sum(_flattened([run.added[key]]), dtype=np.float64) for run in parts]
             kind = _kind(np.sum(_flattened([term]), dtype=np.float64), totals_of_parts, size, tolerance)
             # A value for each example is summed, even if all of them are 0 here.
-            if kind == "sum" or (
-                kind and all(run.added[key].shape[:1] == run.batch.weights.shape[:1] for run in parts)
-            ):
+            is_per_example = all(run.added[key].shape[:1] == run.batch.weights.shape[:1] for run in parts)
+            if kind == "sum" or (kind and is_per_example):
                 effects.summed_penalties.append(key)
             elif not kind:
                 effects.incurable.append(f"the add_loss of {key[0].name!r} is no mean or sum over the examples")
@@ -119,17 +116,15 @@ def effects_on_loss(objective: Objective, metrics: ModelMetrics, sample: Batch) 
 def effects_on_custom_step(caller: StepCaller, watched: list[tf.Variable], sample: Batch) -> SplitEffects:
     """Try a model's own train_step whole and split. `watched` are the variables that it may assign by itself."""
     model, size, tolerance = caller.model, len(sample.weights), _tolerance(caller.model)
-
     trackers = mean_trackers(model)
 
     def run(rows: slice) -> _StepRun:
         gradients: list[np.ndarray] = []
         for tracker in trackers:
             tracker.reset_state()
+        batch = as_tensors(sample, rows)
         with preserving(watched):
-            logs = caller.train(
-                as_tensors(sample, rows), 1.0, lambda apply: gradients.append(_flattened(apply.gradients))
-            )
+            logs = caller.train(batch, 1.0, lambda apply: gradients.append(_flattened(apply.gradients)))
             numbers = {name: np.mean(value) for name, value in logs.items() if not isinstance(value, dict)}
             tracked = {id(tracker): float(tracker.result()) for tracker in trackers}
             return _StepRun(dict(enumerate(gradients)), numbers, tracked, dict(enumerate(values_of(watched))))
@@ -157,9 +152,8 @@ def _kind(whole: Any, parts: list[Any], size: int, tolerance: float) -> Literal[
 
 
 def _flattened(tensors: Iterable[Any]) -> np.ndarray:
-    return np.concatenate(
-        [np.ravel(tf.cast(tf.convert_to_tensor(tensor), tf.float32)) for tensor in tensors] or [np.zeros(0)]
-    )
+    flat = [np.ravel(tf.cast(tf.convert_to_tensor(tensor), tf.float32)) for tensor in tensors]
+    return np.concatenate(flat) if flat else np.zeros(0)
 
 
 def _state_changers(model: keras.Model, forward: Callable[[], Any]) -> list[str]:
