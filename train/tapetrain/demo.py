@@ -13,6 +13,7 @@ from tapetrain.base import console
 from tapetrain.base.channels import Channels
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import replacing
+from tapetrain.base.job_files import zip_comment
 from tapetrain.settings import canonical_name
 
 STEPS, FEATURES = 100, 16
@@ -70,10 +71,7 @@ def _write_settings(path: Path) -> None:
 def _is_written(path: Path, count: int) -> bool:
     if not path.exists():
         return False
-    comment = b""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            comment = archive.comment
+    comment = zip_comment(path)
     if not comment.startswith(b"tapetrain demo"):
         raise InputError(f"{path} exists and is not the demo's. Choose another --output.")
     return comment == _comment(count)

@@ -18,6 +18,7 @@ from tapetrain.training.execution import FAST_KERNELS, ExecutionPlan, would_gain
 from tapetrain.training.runner import Runner
 
 Rows = dict[str, str | None]
+_MOST_COLUMNS = 60
 
 
 def plan_of(run: Run) -> dict[str, str]:
@@ -103,12 +104,12 @@ def _head_notes(run: Run, name: str) -> list[str]:
     return [note for note in notes if note]
 
 
-def _column_rows(table: Sequence[ColumnFacts], most: int = 60) -> dict[str, str]:
+def _column_rows(table: Sequence[ColumnFacts]) -> dict[str, str]:
     """A row for each column of a table. Of very many, those that are no plain input come first."""
-    shown = set(sorted(table, key=lambda column: column.role == "input")[:most])
+    shown = set(sorted(table, key=lambda column: column.role == "input")[:_MOST_COLUMNS])
     rows = {f"column {column.name}": column.describe() for column in table if column in shown}
-    if len(table) > most:
-        rows["columns"] = f"and {len(table) - most:,} more, which `tapetrain inspect` lists"
+    if len(table) > _MOST_COLUMNS:
+        rows["columns"] = f"and {len(table) - _MOST_COLUMNS:,} more, which `tapetrain inspect` lists"
     return rows
 
 

@@ -46,17 +46,10 @@ class Results:
             self._exporter = Exporter(run.served, keys, output.model, Windows.of(train))
             self._exporter.manifest.note_columns(train)
             self._exporter.check()
+        rate = trainer.learner.learning_rate
         cure = trainer.runner.loader.cure_for_waiting
         gated = [gate.metric for gate in run.settings.all_gates]
-        self._log = Log(
-            trainer.scorer.heads,
-            trainer.best.monitor,
-            trainer.epochs,
-            trainer.learner.learning_rate,
-            cure,
-            gated,
-            run.may_overlap,
-        )
+        self._log = Log(trainer.scorer.heads, trainer.best.monitor, trainer.epochs, rate, cure, gated, run.may_overlap)
 
     def start(self) -> list[Hook]:
         """Print the plan, and give the hooks that report each epoch."""
@@ -120,7 +113,7 @@ class Results:
         elif state.stop_training:
             console.say("Stopped early: a callback set stop_training.")
         self._log.end(summary.metrics, self._output, summary.how_to_resume)
-        self._log.baselines(summary.scorecards.get(summary.scored_on, {}), summary.scored_on)
+        self._log.baselines(summary.scorecards_on_new_data, summary.scored_on)
         self._log.verdicts(verdicts(summary))
         self._log.passed_gates(summary.metrics["gates"])
 
@@ -130,9 +123,11 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
     state, best, request = trainer.state, trainer.best, by_column(network.inputs, network.sample) or network.sample
     final = {name: value for name, value in outcome.record.items() if name not in ("examples", "seconds")}
     scored_on = "validation" if "validation" in splits else "train"
-    thresholds = best_thresholds(sums.scores) if sums and scored_on == "validation" else {}
     settings = run.settings.model_dump(mode="json")
-    final |= _brier_scores(trainer.scorer, sums, "val_") if sums and scored_on == "validation" else {}
+    thresholds = {}
+    if sums and scored_on == "validation":
+        thresholds = best_thresholds(sums.scores)
+        final |= _brier_scores(trainer.scorer, sums, "val_")
     if outcome.test:
         final, sums, scored_on = final | outcome.test[0], outcome.test[1], "test"
         final |= _brier_scores(trainer.scorer, sums, "test_")

@@ -30,7 +30,9 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
 
     Version 2 of control groups has no name for a controller.
     """
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+    if not OWN_CGROUPS.exists():
+        return
+    for line in OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controller not in controllers.split(","):
             continue

@@ -38,11 +38,15 @@ def sign(keras_file: Path) -> None:
 
 
 def is_signed(keras_file: Path) -> bool:
-    if not (keras_file.is_file() and zipfile.is_zipfile(keras_file)):
-        return False
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(keras_file) as archive:
-        return archive.comment == _SIGNATURE
-    return False
+    return zip_comment(keras_file) == _SIGNATURE
+
+
+def zip_comment(path: Path) -> bytes:
+    """A zip archive's comment. Empty for any other path."""
+    if path.is_file():
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return archive.comment
+    return b""
 
 
 def read_metrics(path: Path) -> dict[str, Any] | None:

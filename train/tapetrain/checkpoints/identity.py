@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -19,7 +19,6 @@ from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import AUTO_IS_UNSET, MODEL_PREFIX, TABLE, Settings
 
 Config = dict[str, Any]
-Identity = TypeVar("Identity", bound=BaseModel)
 Comparison = tuple[str, Any, Any]  # What is compared, in words, and its two values.
 # These may change on a resume, or are compared by what they lead to, such as the model's layers or the data's content.
 _NOT_COMPARED = {
@@ -30,13 +29,11 @@ _NOT_COMPARED = {
 }
 _SHARDS = "what each host holds (a sharded run resumes only on the same shards)"
 _CHANGES = {"outputs": "the model gives other outputs", "training": "training gives another loss or other gradients"}
+_OF_THE_OPTIMIZER = ("learning_rate", "weight_decay", "global_clipnorm", "clipnorm", "clipvalue")
 _MAY_CHANGE_ON_CONTINUE = {
     *("batch_size", "lr_schedule", "warmup_steps", "decay", "decay_steps", "clip_norm", "weight_decay", "augment"),
     "batch_norm",
-    *(
-        f"{key} of the optimizer"
-        for key in ("learning_rate", "weight_decay", "global_clipnorm", "clipnorm", "clipvalue")
-    ),
+    *(f"{key} of the optimizer" for key in _OF_THE_OPTIMIZER),
 }
 
 
@@ -82,11 +79,11 @@ class DataIdentity(BaseModel):
         return self.settings["shuffle"]
 
     def compared_with(self, other: "DataIdentity") -> Iterator[Comparison]:
-        was = _as_recorded(self, other)
         for name, value in other.settings.items():
             if (name, value) != ("allow_overlap", "true"):  # A run may come to allow it, but not take that back.
                 yield name, self.settings.get(name, TABLE[name].default), value
-        yield "model", was.built_in or "your own", other.built_in or "your own"
+        if "built_in" in self.model_fields_set:  # What a checkpoint does not record is taken to be unchanged.
+            yield "model", self.built_in or "your own", other.built_in or "your own"
         yield "the model's settings", self.model_settings, other.model_settings
         yield "the train data", self.train, other.train
         yield "the validation data", self.validation, other.validation
@@ -149,7 +146,8 @@ class ModelIdentity(BaseModel):
     def compared_with(self, other: "ModelIdentity") -> Iterator[Comparison]:
         for name in ("batch_size", "monitor", "keep", "decay_steps"):
             yield name, getattr(self, name), getattr(other, name)
-        yield "the metrics", _as_recorded(self, other).metrics, other.metrics
+        if "metrics" in self.model_fields_set:
+            yield "the metrics", self.metrics, other.metrics
         yield "the model's layers", self.layers, other.layers
         yield "the model's weights", self.weights, other.weights
         if self.augment and other.augment:
@@ -160,15 +158,9 @@ class ModelIdentity(BaseModel):
             yield f"the head {name}", self.heads.get(name, head), head
             yield from _configs(f"the loss of {name}", self.loss_configs.get(name, {}), other.loss_configs[name])
         yield from _configs("the optimizer", self.optimizer, other.optimizer)
-        for index, (kind, *configs) in enumerate(
-            zip(other.layers, self.layer_configs, other.layer_configs, strict=False)
-        ):
+        layers = zip(other.layers, self.layer_configs, other.layer_configs, strict=False)
+        for index, (kind, *configs) in enumerate(layers):
             yield from _configs(f"layer {index} ({kind})", *configs)
-
-
-def _as_recorded(saved: Identity, current: Identity) -> Identity:
-    """What a checkpoint does not record is taken to be unchanged."""
-    return current.model_copy(update={name: getattr(saved, name) for name in saved.model_fields_set})
 
 
 def _configs(owner: str, ours: Config, theirs: Config) -> Iterator[Comparison]:

@@ -35,13 +35,10 @@ class KerasMetric:
         self._one_hot = head.indexed and not getattr(metric, "sparse_y_true", sparse)
         self.is_mean_over_labels = isinstance(metric, keras.metrics.MeanMetricWrapper) and not users_own
         targets = tf.TensorSpec((None,) if head.indexed else (None, head.units), head.target_dtype)
-        with (
-            blaming(f"The metric {self.name!r} does not fit {head.name!r}, which is {head.describe()}"),
-            tf.device("CPU"),
-        ):
-            self._update = tf.function(self._update_state, autograph=False).get_concrete_function(
-                targets, tf.TensorSpec((None, head.units))
-            )
+        unfit = f"The metric {self.name!r} does not fit {head.name!r}, which is {head.describe()}"
+        with blaming(unfit), tf.device("CPU"):
+            update = tf.function(self._update_state, autograph=False)
+            self._update = update.get_concrete_function(targets, tf.TensorSpec((None, head.units)))
             self._empty = self._sums()
             self._update(tf.zeros((2, *targets.shape[1:]), targets.dtype), tf.fill((2, head.units), 1 / head.units))
             self.value(self._sums())

@@ -66,9 +66,8 @@ class ModelMetrics:
             self.assign(values)
             for name, source in (self.train if training else self.test).sources.items():
                 result = source[0].result() if isinstance(source, tuple) else _copies(source)[0]
-                found[name] = np.array(
-                    tf.convert_to_tensor(result[source[1]] if isinstance(result, dict) else result).numpy()
-                )
+                value = result[source[1]] if isinstance(result, dict) else result
+                found[name] = np.array(tf.convert_to_tensor(value).numpy())
         return found
 
     @contextmanager

@@ -17,15 +17,11 @@ class MetricSums:
 
     def arrays(self) -> Arrays:
         """The arrays themselves, by the names that a checkpoint gives them."""
-        return {
-            "examples": self.examples,
-            "loss": self.loss,
-            **{f"head_losses/{head}": total for head, total in self.head_losses.items()},
-            **{
-                f"scores/{head}/{name}": total for head, scores in self.scores.items() for name, total in scores.items()
-            },
-            **{f"model_metrics/{index}": value for index, value in enumerate(self.model_metrics)},
-        }
+        arrays = {"examples": self.examples, "loss": self.loss}
+        arrays |= {f"head_losses/{head}": total for head, total in self.head_losses.items()}
+        for head, scores in self.scores.items():
+            arrays |= {f"scores/{head}/{name}": total for name, total in scores.items()}
+        return arrays | {f"model_metrics/{index}": value for index, value in enumerate(self.model_metrics)}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "MetricSums":

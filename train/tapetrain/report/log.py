@@ -67,7 +67,7 @@ class Log:
         console.table(f"Stopped after {steps}; {how_to_resume}" if stopped else f"Completed after {steps}", rows)
 
     def baselines(self, scorecards: Mapping[str, Scorecard], split: str) -> None:
-        for name, scorecard in scorecards.items() if split != "train" else ():
+        for name, scorecard in scorecards.items():
             of_head = f", for {name!r}" if len(self.heads) > 1 else ""
             console.table(self._flagged(f"Beside the baselines, on the {split} data{of_head}"), verdict.rows(scorecard))
 

@@ -47,7 +47,7 @@ def render(summary: RunSummary) -> str:
     # With several heads, the few tiles go to the whole loss and to each head's main metric.
     main = [name for name in shown if name == "loss" or name.endswith(("_accuracy", "_rmse"))]
     prefix, tiled = PREFIXES[summary.scored_on], main if len(summary.heads) > 1 else shown
-    scorecards = summary.scorecards.get(summary.scored_on, {}) if summary.scored_on != "train" else {}
+    scorecards = summary.scorecards_on_new_data
     return _template().render(
         summary=summary,
         metrics=metrics,

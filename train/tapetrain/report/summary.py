@@ -39,6 +39,11 @@ class RunSummary:
     stopped_early: bool = False  # By patience, or by a callback.
     too_small_to_spare: bool = False  # Whether validation_split=auto held out nothing for that reason.
 
+    @property
+    def scorecards_on_new_data(self) -> dict[str, Scorecard]:
+        """By head, on the split `scored_on`. Empty if that is the training data."""
+        return self.scorecards.get(self.scored_on, {}) if self.scored_on != "train" else {}
+
 
 def spelt_settings(settings: dict[str, Any], derived: dict[str, Any]) -> dict[str, str]:
     """Each one that has a value, as a flag would spell it. `derived` tells what unset ones came to."""

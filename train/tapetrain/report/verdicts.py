@@ -57,9 +57,8 @@ def _on_the_run(summary: RunSummary) -> Iterator[Verdict]:
             "allow_overlap is set. Leave it out to have such data refused.",
         )
     if skipped := metrics["skipped_steps"]:
-        yield Verdict(
-            "note", "Some steps were skipped.", f"{skipped:,} of them had a loss or a gradient that was not finite."
-        )
+        detail = f"{skipped:,} of them had a loss or a gradient that was not finite."
+        yield Verdict("note", "Some steps were skipped.", detail)
 
 
 def _on_the_weights(summary: RunSummary) -> Iterator[Verdict]:
@@ -117,16 +116,14 @@ def _on_class_weights(scorecard: Scorecard, has_threshold: bool) -> Iterator[Ver
         return
     index, mean, share = scorecard.inflation
     if share and mean > 1.2 * share:
-        use = (
-            "The suggested threshold was chosen on these probabilities, so it allows for that. "
-            if has_threshold
-            else ""
-        )
+        advice = "For calibrated probabilities, train with no class_weight."
+        if has_threshold:
+            advice = f"The suggested threshold was chosen on these probabilities, so it allows for that. {advice}"
         yield Verdict(
             "note",
             "Class weights inflate the served probabilities.",
             f"The class {scorecard.head.classes[index]!r} gets {mean:.1%} on average, which is {mean / share:.1f} "
-            f"times its real share of {share:.1%}. {use}For calibrated probabilities, train with no class_weight.",
+            f"times its real share of {share:.1%}. {advice}",
         )
 
 
@@ -145,8 +142,7 @@ def _on_overfitting(history: list[dict], exported: float, summary: RunSummary) -
             f"The model overfits after epoch {best['epoch']:,}.",
             f"From there the validation loss rose from {best['val_loss']:.4g} to {last['val_loss']:.4g}, while the "
             f"training loss fell from {best['loss']:.4g} to {last['loss']:.4g}. The exported weights are from "
-            + ("before" if spared else "after")
-            + f" that{_advice_on_overfitting(spared, summary)}.",
+            f"{'before' if spared else 'after'} that{_advice_on_overfitting(spared, summary)}.",
         )
     elif last["loss"] >= 0 and recent > 2 * last["loss"] + 0.2 * abs(first["val_loss"]) and exported >= last["epoch"]:
         yield Verdict(

@@ -108,12 +108,9 @@ class Checkpointing(Hook):
 
     def _write_backup(self) -> None:
         backup = self._backup
-        if (
-            backup
-            and backup.state.position > self._saved_position
-            and not backup.state.skipped_in_a_row
-            and _is_finite(backup)
-        ):
+        if not backup or backup.state.position <= self._saved_position:
+            return
+        if not backup.state.skipped_in_a_row and _is_finite(backup):
             self._write(backup)
 
     def _write(self, checkpoint: Checkpoint) -> None:

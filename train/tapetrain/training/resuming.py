@@ -52,14 +52,11 @@ def _check_goes_on_learning(
         return
     last_step = state.steps + (trainer.epochs - state.epoch) * trainer.runner.batching.steps_per_epoch
     extended = was.epochs is not None and trainer.epochs > was.epochs
-    if (
-        extended
-        and choice.is_among(trainer.learner.update.optimizers)
-        and choice.schedule.has_ended(state.steps, last_step)
-    ):
-        cure = (
-            "leave decay_steps out" if settings.decay_steps else "give a learning_rate in place of the model's schedule"
-        )
+    follows_the_schedule = choice.is_among(trainer.learner.update.optimizers)
+    if extended and follows_the_schedule and choice.schedule.has_ended(state.steps, last_step):
+        cure = "give a learning_rate in place of the model's schedule"
+        if settings.decay_steps:
+            cure = "leave decay_steps out"
         raise InputError(
             f"The learning rate's schedule has reached 0 by step {state.steps:,}, so more epochs would learn nothing. "
             f"Set resume=continue, and {cure}."
