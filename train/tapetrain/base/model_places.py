@@ -10,7 +10,7 @@ FAMILIES = (
     ("lstm", "tapetrain.builtin.lstm:Lstm", True),
     ("cnn", "tapetrain.builtin.cnn:Cnn", True),
     ("table", "tapetrain.builtin.tabular:TabularEnsemble", False),
-    ("columns", "tapetrain.builtin.columns:ColumnsNetwork", False),
+    ("columns", "tapetrain.builtin.tabular:ColumnsNetwork", False),
     ("forecaster", "tapetrain.builtin.forecaster:Forecaster", False),
     ("tcn", "tapetrain.builtin.tcn:Tcn", True),
     ("resnet", "tapetrain.builtin.resnet:Resnet", False),

@@ -36,6 +36,15 @@ class FirstWeights(Solver):
     data: Data
     heads: dict[str, Head]
 
+    def __post_init__(self) -> None:
+        self.is_a_forecast = self._layer(forecaster.BASELINE) is not None
+        self.refits = self.is_a_forecast and self.data.findings.holdout is not None
+        if self.is_a_forecast and (validation := self.data.splits.get("validation")):
+            # On few windows, a small gain over the baseline may be luck.
+            parts = list(self._forecasted.values())
+            targets = sum(len(part.mean) for part in parts)
+            self.least_gain = min(0.7 / math.sqrt(len(validation) * math.sqrt(targets / parts[0].ahead)), 0.5)
+
     def solve(self, settings: Settings) -> list[np.ndarray] | None:
         """Give the model the weights to train from, and return those with which it is the baseline alone."""
         if not self.baselines:
@@ -50,23 +59,6 @@ class FirstWeights(Solver):
                     self._set_linear(self.heads[name], baseline, class_weights[name])
         self._broadcast_frozen_weights()
         return self._baselines_alone()
-
-    @property
-    def is_a_forecast(self) -> bool:
-        return self._layer(forecaster.BASELINE) is not None
-
-    @cached_property
-    def least_gain(self) -> float:
-        """The share of the baseline's error that training must remove. On few windows, a smaller gain may be luck."""
-        if not self.is_a_forecast or "validation" not in self.data.splits:
-            return 0.0
-        parts = self._forecasted.values()
-        targets, ahead = sum(len(part.mean) for part in parts), next(iter(parts)).ahead
-        return min(0.7 / math.sqrt(len(self.data.splits["validation"]) * math.sqrt(targets / ahead)), 0.5)
-
-    @cached_property
-    def refits(self) -> bool:
-        return self.is_a_forecast and self.data.findings.holdout is not None
 
     def refit(self) -> None:
         """Fit a forecast's baseline again, on the held-out rows too, since they are the latest."""

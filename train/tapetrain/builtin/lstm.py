@@ -1,12 +1,11 @@
 """model=lstm: stacked LSTM layers over (steps, features)."""
 
-from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel
 
-from tapetrain.base.inputs import PADDING, Shape
-from tapetrain.builtin.family import Family, Features, Flag, Request, Sizes, layers, ops, regularised
+from tapetrain.base.inputs import PADDING
+from tapetrain.builtin.family import Family, Features, Flag, InputFacts, Request, Sizes, layers, ops, regularised
 from tapetrain.settings import Count, Fraction
 
 
@@ -20,9 +19,9 @@ class Lstm(Family):
         dropout: Fraction = 0.2
         batch_norm: Flag = True
 
-    @cached_property
-    def positions(self) -> Shape:
-        return self.shape[:1]
+    def __init__(self, facts: InputFacts, params: dict[str, Any]) -> None:
+        super().__init__(facts, params)
+        self.positions = self.shape[:1]
 
     def features(self, x: Any, request: Request) -> Features:
         if len(self.shape) not in (1, 2) or self.shape[1:] == (None,):

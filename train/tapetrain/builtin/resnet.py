@@ -58,7 +58,7 @@ def _u_net(x: Any, side: int, dropout: float) -> Any:
 
 
 def _block(x: Any, filters: int, dropout: float, dilation: int = 1) -> Any:
-    """A residual block. It starts as its shortcut, or the first steps at the full rate would stall training for epochs."""
+    """A residual block. It starts as its shortcut, or the first steps at the full rate would stall training."""
     options = {"padding": "same", "dilation_rate": dilation}
     inner = layers.SpatialDropout2D(dropout)(layers.Conv2D(filters, 3, activation="relu", **options)(x))
     inner = layers.Conv2D(filters, 3, kernel_initializer="zeros", **options)(inner)

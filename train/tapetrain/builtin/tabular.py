@@ -1,4 +1,4 @@
-"""What model=auto builds for a row of numbers: an ensemble of MLPs that share most weights, after TabM.
+"""What model=auto builds for a table or a row of numbers: an ensemble of MLPs that share most weights, after TabM.
 
 See Gorishniy, Kotelnikov and Babenko, "TabM", ICLR 2025.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from tapetrain.builtin.column_encoding import Encoded, encode_array, joined
+from tapetrain.builtin.column_encoding import Encoded, embedded, encode_array, flags_for_common, joined
 from tapetrain.builtin.family import BaselineInputs, Family, Features, Request, Sizes, initializers, layers, ops
 from tapetrain.data.column_statistics import of_numbers
 from tapetrain.settings import Fraction
@@ -42,7 +42,7 @@ class TabularEnsemble(Family):
             for values, mean, variance in zip(columns, means, variances, strict=True)
         ]
         encoded = encode_array(x, statistics)
-        return self.ensemble([embedded_numbers(encoded)], [encoded.standardised, encoded.tails], request)
+        return self.ensemble([_embedded_numbers(encoded)], [encoded.standardised, encoded.tails], request)
 
     def ensemble(self, for_the_network: list[Any], baseline_inputs: list[Any], request: Request) -> Features:
         """Build the MLPs. The members differ only in a scale for each input, and in their last layer."""
@@ -64,7 +64,23 @@ class TabularEnsemble(Family):
         return Features(hidden, has_members=True, baseline_inputs=baseline)
 
 
-def embedded_numbers(encoded: Encoded) -> Any:
+class ColumnsNetwork(TabularEnsemble):
+    """The same ensemble for a table, on its encoded columns."""
+
+    name, suits = "table", ("columns",)
+
+    def features(self, x: Encoded, request: Request) -> Features:
+        categories, words = flags_for_common(x.categories, x.words)
+        # Categories need an embedding only where some of them have no flag.
+        many = x.categories if x.categories and x.categories.size > len(x.categories.common[0]) else None
+        network: list[Any] = [*categories, *embedded(x.cycles, many, x.words)]
+        baseline: list[Any] = [*categories, *words, *embedded(x.cycles, None, ())]
+        if x.bins is not None:
+            network, baseline = [_embedded_numbers(x), *network], [x.standardised, x.tails, x.missing, *baseline]
+        return self.ensemble(network, baseline, request)
+
+
+def _embedded_numbers(encoded: Encoded) -> Any:
     """Each number becomes a few values, by a piecewise linear map of its own that starts as a straight line."""
     count = encoded.standardised.shape[-1]
     if count > MOST_EMBEDDED_NUMBERS:

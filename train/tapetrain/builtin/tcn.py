@@ -4,7 +4,6 @@
 """
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from tapetrain.base.inputs import PADDING
 from tapetrain.builtin import random_kernels
 from tapetrain.builtin.column_encoding import MOST_FLAGS, joined, occurring
 from tapetrain.builtin.convolutional import MOST_BASELINE_INPUTS, Convolutional
-from tapetrain.builtin.family import BaselineInputs, Features, Flag, Request, layers, ops
+from tapetrain.builtin.family import BaselineInputs, Features, Flag, InputFacts, Request, layers, ops
 from tapetrain.settings import Fraction
 
 _WIDTH, _MOST_STEPS = 64, 128
@@ -29,9 +28,9 @@ class Tcn(Convolutional):
         dropout: Fraction = 0.1
         causal: Flag = False  # With a label per step, no step sees a later one.
 
-    @cached_property
-    def takes_padding(self) -> bool:
-        return self.facts.kind in ("sequence", "tokens")
+    def __init__(self, facts: InputFacts, params: dict[str, Any]) -> None:
+        super().__init__(facts, params)
+        self.takes_padding = facts.kind in ("sequence", "tokens")
 
     def features(self, x: Any, request: Request) -> Features:
         tokens, padded = "tokens" in self.facts.kind, request.padded and None in self.shape
