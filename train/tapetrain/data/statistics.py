@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from tapetrain.base.heads import Label
 from tapetrain.base.inputs import InputStatistics
+from tapetrain.data.moments import Summary
 
 MAX_CLASSES = 100_000
 
@@ -63,9 +64,5 @@ def _labels_of_both(one: LabelStatistics, other: LabelStatistics) -> LabelStatis
 
 
 def _moments_of_both(one: InputStatistics, other: InputStatistics) -> InputStatistics:
-    count = one.count + other.count
-    weight = other.count / max(count, 1)
-    (mean, variance), (other_mean, other_variance) = one.per_entry(), other.per_entry()
-    shift = other_mean - mean
-    variance = (1 - weight) * variance + weight * other_variance + weight * (1 - weight) * np.square(shift)
-    return InputStatistics(mean=(mean + weight * shift).tolist(), variance=variance.tolist(), count=count)
+    first, second = (Summary(it.count, np.array(it.mean), it.count * np.array(it.variance)) for it in (one, other))
+    return first.merged(second).statistics()
