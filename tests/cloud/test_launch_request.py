@@ -188,7 +188,7 @@ def test_windows_and_sliced_keys_give_the_same_metrics_for_local_data_and_for_a_
         (("--model", "s3://bucket/net.py:build", "--normalize", "true"), "is for built-in models"),
         (("--validation", "s3://bucket/val/", "--validation-split", 0.1), "--validation gives validation data"),
         (("--monitor", "test_loss"), "test data is scored only once"),
-        (("--task", "regression", "--metrics", "mae,accuracy"), "metrics names 'accuracy', but the task is regression"),
+        (("--task", "regression", "--metrics", "mae,accuracy"), "metrics names 'accuracy', but 'y' is regression"),
         (("--train", "train.npz", "--loss", '{"price": "mae"}'), "loss names the head 'price'"),
         (("--label-keys", "a,b", "--loss-weights", '{"c": 2}'), "loss_weights names the head 'c'"),
         (("--instance-type", "ml.p2.xlarge"), "too old for TensorFlow"),
@@ -272,4 +272,9 @@ def test_f1_can_be_the_monitor_and_the_gate(request_of, capsys):
     train, gate = json.loads(capsys.readouterr().out)["Steps"]
     assert "final_val_f1" in patterns(train["Arguments"]) and "['final_val_f1']" in json.dumps(gate)
     assert command(*gated) == 2
-    assert "add that to --metrics" in capsys.readouterr().err
+    assert "add it to the setting metrics" in capsys.readouterr().err
+
+
+def test_one_list_of_metrics_may_serve_heads_of_different_tasks_as_in_the_job(request_of):
+    heads = ("--label-keys", "price,sold", "--task", '{"price": "regression", "sold": "binary"}')
+    assert {"price_mae", "sold_accuracy"} <= patterns(request_of(*heads, "--metrics", "loss,mae,accuracy")).keys()

@@ -58,16 +58,20 @@ def conditions(given: Any) -> list[str]:
 def check_measured(gates: Iterable[Gate], measured: Collection[str], on_request: Collection[str] = ()) -> None:
     """Refuse a gate on a metric that is not `measured`. The setting `metrics` could add those `on_request`."""
     for gate in gates:
-        if gate.metric in measured:
-            continue
-        nearest = difflib.get_close_matches(gate.metric, measured, n=1)
-        advice = f"Did you mean {nearest[0]!r}?" if nearest else f"There are {console.some(measured, 30)}."
-        if (name := gate.metric.rpartition("_")[2]) in on_request:
-            advice = f"If the task has {name}, add it to the setting metrics. {advice}"
-        for prefix, data in (("val_", "validation data, or set validation_split"), ("test_", "test data")):
-            if gate.metric.startswith(prefix) and not any(name.startswith(prefix) for name in measured):
-                advice = f"Add {data}."
-        raise InputError(f"The gate {gate} tests {gate.metric!r}, which is not measured. {advice}")
+        if gate.metric not in measured:
+            advice = how_to_measure(gate.metric, measured, on_request)
+            raise InputError(f"The gate {gate} tests {gate.metric!r}, which is not measured. {advice}")
+
+
+def how_to_measure(metric: str, measured: Collection[str], on_request: Collection[str]) -> str:
+    for prefix, data in (("val_", "validation data, or set validation_split"), ("test_", "test data")):
+        if metric.startswith(prefix) and not any(name.startswith(prefix) for name in measured):
+            return f"Add {data}."
+    nearest = difflib.get_close_matches(metric, measured, n=1)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"There are {console.some(measured, 30)}."
+    if (name := metric.rpartition("_")[2]) in on_request:
+        return f"If the task has {name}, add it to the setting metrics. {advice}"
+    return advice
 
 
 def results(gates: Iterable[Gate], values: Mapping[str, Any]) -> list[Result]:

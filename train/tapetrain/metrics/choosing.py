@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.metrics import scores
@@ -18,11 +17,11 @@ def choose_metrics(
     `shared` means that the setting is one list for all heads.
     """
     chosen: dict[str, list[str | KerasMetric]] = {name: [] for name in heads}
-    known = {metric for head in heads.values() for metric in scores.AVAILABLE[head.task]}
+    tasks = {name: head.task for name, head in heads.items()}
     for name, given in named.items():
         head, items = heads[name], compiled[name]
-        if given and shared:  # Leave out the built-in metrics that are meant for the other heads.
-            given = tuple(metric for metric in given if metric not in known - set(scores.AVAILABLE[head.task]))
+        if given:
+            given = scores.named_for(name, tasks, given, shared)
         items = given if given is not None else () if items is None else items or scores.DEFAULTS[head.task]
         for item in (item for item in items if item != "loss"):
             if head.task == "other":
@@ -35,9 +34,4 @@ def _metric(given: Any, head: Head, wants_logits: bool, compiled: bool, earlier:
     name = "accuracy" if given == "acc" else given
     if not isinstance(name, str) or name not in (scores.AVAILABLE[head.task] if compiled else scores.HIGHER_IS_BETTER):
         return KerasMetric(name, head, wants_logits, taken=[getattr(metric, "name", metric) for metric in earlier])
-    if name not in scores.AVAILABLE[head.task]:
-        raise InputError(
-            f"metrics names {name!r}, but {head.name!r} is {head.task}, which has {some(scores.AVAILABLE[head.task])} "
-            "and Keras's metrics."
-        )
     return name

@@ -2,9 +2,12 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
+from tapetrain.base.console import some
+from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 
 Sums = dict[str, np.ndarray]  # Of one head.
@@ -46,6 +49,28 @@ def direction_by_name(name: str) -> bool | None:
     """Guess from the words of a metric's name whether higher is better. None if no word tells."""
     words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()))
     return False if words & _FALLING_WORDS else True if words & _RISING_WORDS else None
+
+
+def monitor_direction(monitor: str | None, mode: str, known: bool | None) -> bool | None:
+    """Whether a higher value of the monitor is better. `mode` is monitor_mode, which overrides what is `known`."""
+    if monitor and mode == "auto" and known is None:
+        raise InputError(f"monitor is {monitor!r}, and its name does not say which way is better. Set monitor_mode.")
+    return known if mode == "auto" else mode == "max"
+
+
+def named_for(head: str, tasks: Mapping[str, str], named: tuple, shared: bool) -> tuple:
+    """Check the setting `metrics` for one head. From a list that all heads share, drop what is meant for the others."""
+    available = AVAILABLE[tasks[head]]
+    if shared:  # The launcher may not know another head's task.
+        of_any_head = {metric for task in tasks.values() for metric in AVAILABLE.get(task, HIGHER_IS_BETTER)}
+        named = tuple(metric for metric in named if metric in available or metric not in of_any_head)
+    for name in ("accuracy" if metric == "acc" else metric for metric in named):
+        if available and name in HIGHER_IS_BETTER and name not in (*available, "loss"):
+            raise InputError(
+                f"metrics names {name!r}, but {head!r} is {tasks[head]}, which has {some(available)} "
+                "and Keras's metrics."
+            )
+    return named
 
 
 def empty_sums(head: Head) -> Sums:

@@ -13,6 +13,7 @@ from tapetrain.base.runtime import tf
 from tapetrain.checkpoints.state import TrainState
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.metrics.scorer import Directions
+from tapetrain.metrics.scores import monitor_direction
 from tapetrain.metrics.sums import MetricSums
 from tapetrain.settings import Settings
 from tapetrain.training.monitoring import MonitorUndefined
@@ -108,13 +109,7 @@ class BestEpoch(Hook):
             if monitor.startswith("val_") and not any(name.startswith("val_") for name in known):
                 advice = "Add validation data, or set validation_split."
             raise InputError(f"monitor is {monitor!r}, which this job does not measure. {advice}")
-        self.higher_is_better = (
-            known.get(monitor or "") if settings.monitor_mode == "auto" else settings.monitor_mode == "max"
-        )
-        if monitor and self.higher_is_better is None:
-            raise InputError(
-                f"monitor is {monitor!r}, and its name does not say which way is better. Set monitor_mode."
-            )
+        self.higher_is_better = monitor_direction(monitor, settings.monitor_mode, known.get(monitor or ""))
 
     def describe(self) -> str | None:
         """For the plan, if the monitor decides anything."""

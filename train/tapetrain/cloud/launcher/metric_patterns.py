@@ -1,12 +1,12 @@
 """The metric definitions with which SageMaker reads our log's `name=value;` pairs."""
 
-import difflib
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tapetrain.base.console import pair_name, some
+from tapetrain.base.console import pair_name
 from tapetrain.base.errors import InputError
+from tapetrain.base.gates import how_to_measure
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.names import PREFIXES
 from tapetrain.metrics import scores
@@ -59,8 +59,5 @@ def _check(name: str, measured: list[str], all_known: bool) -> None:
     if PREFIXES[split] + "loss" not in measured:
         raise InputError(f"The job will not measure {name!r}, because it has no {split} data. Add --{split}.")
     if name not in measured and all_known:
-        nearest = difflib.get_close_matches(name, measured, n=1)
-        advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It may have {some(dict.fromkeys(measured))}."
-        if (extra := name.rpartition("_")[2]) in _ON_REQUEST:
-            advice = f"If its task has {extra}, add that to --metrics. {advice}"
+        advice = how_to_measure(name, dict.fromkeys(measured), _ON_REQUEST)
         raise InputError(f"The job will not measure {name!r}. {advice}")

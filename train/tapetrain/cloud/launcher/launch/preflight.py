@@ -70,15 +70,10 @@ def check_heads(options: Options, settings: Settings, heads: Sequence[str]) -> N
             settings.per_head(name, heads)
     weights = settings.loss_weights
     check_loss_weights([weights.get(head) if isinstance(weights, dict) else weights for head in heads])
-    tasks, metrics = settings.per_head("task", heads), settings.per_head("metrics", heads)
-    for head in (head for head in heads if tasks[head] in scores.AVAILABLE):
-        available = scores.AVAILABLE[tasks[head]]
-        for name in metrics[head] or ():
-            if name in scores.HIGHER_IS_BETTER and name not in available:
-                raise InputError(
-                    f"metrics names {name!r}, but the task is {tasks[head]}, which has {console.some(available)} "
-                    "and Keras's metrics."
-                )
+    tasks = settings.per_head("task", heads)
+    for head, named in settings.per_head("metrics", heads).items():
+        if named and tasks[head] in scores.AVAILABLE:
+            scores.named_for(head, tasks, named, shared=isinstance(settings.metrics, tuple))
 
 
 def _check_built_in(settings: Settings, resumes: bool) -> None:

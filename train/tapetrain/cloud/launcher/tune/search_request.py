@@ -18,12 +18,12 @@ from tapetrain.cloud.launcher.tune.ranges import Range, corners
 from tapetrain.cloud.s3 import is_uri
 from tapetrain.metrics import scores
 from tapetrain.metrics.meanings import settings_that_shape
-from tapetrain.metrics.scores import direction_by_name
 from tapetrain.settings import Settings, canonical_name, parse_settings
 
 DEFAULT_TRIALS = 10
 # From SageMaker's table of resource limits. The API's own description leaves them out.
-_MOST_METRICS, _MOST_PARALLEL = 20, 100
+_MOST_METRICS = 20
+_MOST_PARALLEL = 100
 _MOST_TRIALS = {"bayesian": 750, "grid": 750, "random": 10_000}
 _CUT_THE_DATA = {"input_keys", "weight_key", "window", "stride", "horizon", "validation_split", "group_key", "time_key"}
 _CHANGE_THE_EXAMPLES = ("label_keys", "horizon", "validation_split")
@@ -57,7 +57,8 @@ class Search:
         self.job.stage()
         with follow.starting(options.name):
             sagemaker.create_hyper_parameter_tuning_job(**self.request)
-        objective, budget = self.config["HyperParameterTuningJobObjective"], self.config["ResourceLimits"]
+        objective = self.config["HyperParameterTuningJobObjective"]
+        budget = self.config["ResourceLimits"]
         console.say(
             f"Started {options.name}, to {objective['Type'].lower()} {objective['MetricName']}: "
             f"{console.counted(budget['MaxNumberOfTrainingJobs'], 'trial')}, {budget['MaxParallelTrainingJobs']} at a "
@@ -112,8 +113,9 @@ def prepare(
 
 
 def _check_comparable(monitor: str, ranged: frozenset[str], holds_out: bool) -> None:
-    if changed := [name for name in _CHANGE_THE_EXAMPLES + _CHANGE_THE_HOLDOUT * holds_out if name in ranged]:
-        cure = " or give --validation" * (changed[0] in _CHANGE_THE_HOLDOUT)
+    choosing_examples = _CHANGE_THE_EXAMPLES + _CHANGE_THE_HOLDOUT if holds_out else _CHANGE_THE_EXAMPLES
+    if changed := [name for name in choosing_examples if name in ranged]:
+        cure = " or give --validation" if changed[0] in _CHANGE_THE_HOLDOUT else ""
         raise InputError(
             f"{changed[0]} changes the examples that {monitor} is measured on, so trials would not compare. "
             f"Give it one value{cure}."
@@ -154,7 +156,8 @@ def _checked_variants(options: Options, first: dict[str, Any], ranges: Sequence[
     variants = []
     for changes in corners(ranges):
         try:
-            variants.append(settings := parse_settings(first | changes))
+            settings = parse_settings(first | changes)
+            variants.append(settings)
             preflight.check_settings(options, settings)
             if changes.keys() <= _CUT_THE_DATA:
                 request.survey(options, settings, [monitor])
@@ -164,13 +167,8 @@ def _checked_variants(options: Options, first: dict[str, Any], ranges: Sequence[
     return variants
 
 
-def _higher_is_better(monitor: str, mode: str, heads: Sequence[str]) -> bool:
-    if mode != "auto":
-        return mode == "max"
+def _higher_is_better(monitor: str, mode: str, heads: Sequence[str]) -> bool | None:
     name = monitor.removeprefix("val_")
     if len(heads) > 1:  # Drop the head's name: for a head named error, error_accuracy should still rise.
         name = min((name.removeprefix(f"{head}_") for head in heads), key=len)
-    higher = scores.HIGHER_IS_BETTER.get(name, direction_by_name(name))
-    if higher is None:
-        raise InputError(f"monitor is {monitor!r}, and its name does not say which way is better. Set monitor_mode.")
-    return higher
+    return scores.monitor_direction(monitor, mode, scores.HIGHER_IS_BETTER.get(name, scores.direction_by_name(name)))
