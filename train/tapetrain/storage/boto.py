@@ -2,12 +2,16 @@
 
 import functools
 import os
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import boto3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from urllib3.exceptions import HTTPError
 
+T = TypeVar("T")
 _THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException", "SlowDown")
 _DENIED = ("AccessDenied", "AccessDeniedException", "403")
 
@@ -44,9 +48,23 @@ def is_denied(error: Exception) -> bool:
     return error_code(error) in _DENIED
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether the same call may well succeed a little later."""
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return error_code(error) in _THROTTLED or status >= 500 or status == 429
-    return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError)
+    # A body that breaks under TLS raises urllib3's own error.
+    broken = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, HTTPError)
+    return isinstance(error, broken)
+
+
+def retried(call: Callable[[], T], pauses: Iterable[float], on: Callable[[Exception], bool] = is_transient) -> T:
+    """Repeat a call after each of the pauses, in seconds, for as long as its error is one to retry `on`."""
+    for pause in pauses:
+        try:
+            return call()
+        except Exception as error:
+            if not on(error):
+                raise
+        time.sleep(pause)
+    return call()

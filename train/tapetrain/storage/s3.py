@@ -3,11 +3,11 @@
 import io
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import numpy as np
 from botocore import exceptions
@@ -17,12 +17,13 @@ from tapetrain.base.errors import InputError, JobError
 from tapetrain.storage import boto
 from tapetrain.storage.spans import read_in_spans
 
-T = TypeVar("T")
 PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)  # Seconds between tries, beyond boto3's own: a long job outlasts a hiccup.
 _PAUSES_AT_FIRST_CONTACT = 2  # A wrong address should be told soon.
 _MOST_REQUESTS = 64  # A link of 10 Gbit/s holds 37.5 MB in 30 ms, and a shuffled block is 1 MB.
 _WIDEST_GAP = 2**16  # Fetching this much for nothing is quicker than another request.
-_SPAN_BYTES, _HEADER_BUFFER, _TAIL_BYTES, _STREAM_BUFFER = 2**22, 2**15, 2**15, 2**25
+_SPAN_BYTES = 2**22
+_HEADER_BUFFER = _TAIL_BYTES = 2**15
+_STREAM_BUFFER = 2**25
 _ACCESS_POINT = re.compile(r"arn:[^/]*:accesspoint/[^/]+")
 _requests = threading.BoundedSemaphore(_MOST_REQUESTS)
 
@@ -43,13 +44,15 @@ def _without_folder_markers(listed: list[dict[str, Any]]) -> list[dict[str, Any]
     return [item for item in listed if item["Key"] not in markers and not item["Key"].endswith("/")]
 
 
+@dataclass(eq=False)
 class S3File:
     """An object as it was when it was listed: every request names its ETag."""
 
+    client: Any
+    path: str
+    size: int
+    version: str
     slow = True
-
-    def __init__(self, client: Any, uri: str, size: int, version: str) -> None:
-        self._client, self.path, self.size, self.version = client, uri, size, version
 
     def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
         read_in_spans(
@@ -65,7 +68,7 @@ class S3File:
 
         def get() -> bytes:
             with _requests:
-                answer = self._client.get_object(
+                answer = self.client.get_object(
                     Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", IfMatch=self.version
                 )
                 with answer["Body"]:
@@ -74,7 +77,7 @@ class S3File:
                     return answer["Body"].read()
 
         with _naming(self.path):
-            content = _retried(get, PAUSES)
+            content = boto.retried(get, PAUSES)
         if len(content) != stop - start:
             raise JobError(f"Cannot read {self.path}: asked for {stop - start:,} bytes, and got {len(content):,}.")
         return content
@@ -82,7 +85,9 @@ class S3File:
 
 class _Stream(io.RawIOBase):
     def __init__(self, file: S3File, position: int, expected_end: int) -> None:
-        self._file, self._position, self._expected_end = file, position, expected_end
+        self._file = file
+        self._position = position
+        self._expected_end = expected_end
 
     def readable(self) -> bool:
         return True
@@ -97,7 +102,8 @@ class _Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         end = self._expected_end if self._position < self._expected_end else self._file.size
         count = max(min(len(buffer), end - self._position), 0)
-        out, from_end = np.frombuffer(buffer, np.uint8)[:count], self._file.size - self._position
+        out = np.frombuffer(buffer, np.uint8)[:count]
+        from_end = self._file.size - self._position
         if count and from_end <= _TAIL_BYTES and self._position >= self._expected_end:
             out[:] = self._tail[-from_end:][:count]
         else:
@@ -116,14 +122,15 @@ class _Stream(io.RawIOBase):
 def find_objects(uri: str) -> S3File | dict[str, S3File]:
     """Give the object that a URI names. If it names a folder, give every object below it, by the rest of its key."""
     bucket, key = split(uri)
-    prefix, pauses = key and key.removesuffix("/") + "/", PAUSES[:_PAUSES_AT_FIRST_CONTACT]
+    prefix = key.removesuffix("/") + "/" if key else ""
+    pauses = PAUSES[:_PAUSES_AT_FIRST_CONTACT]
     with _naming(uri):
         client = boto.s3_reader(_MOST_REQUESTS)
-        head = _retried(lambda: _head(client, bucket, key), pauses) if key != prefix else None
+        head = boto.retried(lambda: _head(client, bucket, key), pauses) if key != prefix else None
         if head and head["ContentLength"]:  # An empty one may mark a folder of the same name.
             return S3File(client, uri, head["ContentLength"], head["ETag"])
         pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        listed = _retried(lambda: [item for page in pages for item in page.get("Contents", ())], pauses)
+        listed = boto.retried(lambda: [item for page in pages for item in page.get("Contents", ())], pauses)
     if head and not listed:
         return S3File(client, uri, 0, head["ETag"])
     return {
@@ -136,20 +143,9 @@ def _head(client: Any, bucket: str, key: str) -> dict[str, Any] | None:
     try:
         return client.head_object(Bucket=bucket, Key=key)
     except exceptions.ClientError as error:
-        if boto.is_passing(error):
+        if boto.is_transient(error):
             raise
         return None  # This answer has no body. If something is wrong, the listing says what.
-
-
-def _retried(call: Callable[[], T], pauses: tuple[float, ...]) -> T:
-    for pause in pauses:
-        try:
-            return call()
-        except Exception as error:
-            if not (boto.is_passing(error) or isinstance(error, HTTPError)):  # A body that breaks under TLS.
-                raise
-        time.sleep(pause)
-    return call()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tapetrain.base import spelling
-from tapetrain.base.errors import InputError, first_line
+from tapetrain.base.errors import InputError, blaming
 from tapetrain.hosts.addresses import Hosts
 
 
@@ -41,13 +41,9 @@ def _fetch(name: str, folder: Path, environment: Any) -> None:
     source = environment.module_dir
     if source == str(folder):  # No sagemaker_submit_directory was given.
         source = environment.channel_input_dirs.get("code", source)
-    try:
+    with blaming(f"Cannot fetch the code in {source}"):
         files.download_and_extract(source, str(folder))
-    except Exception as error:
-        raise InputError(f"Cannot fetch the code in {source}: {first_line(error)}") from None
     if not (folder / name).is_file():
         raise InputError(f"sagemaker_program is {name!r}, but {source} holds no such file.")
-    try:
+    with blaming(f"Cannot install {name} and its requirements"):
         entry_point.install(name, str(folder))
-    except Exception as error:
-        raise InputError(f"Cannot install {name} and its requirements: {first_line(error)}") from None

@@ -4,7 +4,6 @@ import re
 import secrets
 import time
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -24,7 +23,9 @@ _MOST_POLLS = 2000  # Nearly three hours.
 class Endpoint:
     def __init__(self, name: str, sagemaker: Any) -> None:
         limits.check("DescribeEndpoint", {"EndpointName": name})
-        self.name, self.region, self._sagemaker = name, sagemaker.meta.region_name, sagemaker
+        self.name = name
+        self.region = sagemaker.meta.region_name
+        self._sagemaker = sagemaker
         self.how_to_delete = f"tapetrain deploy {name} --delete"
         # Marks the parts as this endpoint's. The checksum tells apart long names that start alike.
         self._prefix = f"{name[:35]}-tapetrain-{zlib.crc32(name.encode()):08x}-"
@@ -50,7 +51,8 @@ class Endpoint:
         if not description or description["EndpointStatus"] == "Failed":
             return None
         config = self._sagemaker.describe_endpoint_config(EndpointConfigName=description["EndpointConfigName"])
-        (planned,), (running, *_) = config["ProductionVariants"], description.get("ProductionVariants") or [{}]
+        (planned,) = config["ProductionVariants"]
+        running = (description.get("ProductionVariants") or [{}])[0]
         return planned["InstanceType"], running.get("DesiredInstanceCount") or planned["InitialInstanceCount"]
 
     def model(self) -> dict[str, Any]:
@@ -73,8 +75,10 @@ class Endpoint:
 
     def deploy(self, requests: dict[str, dict[str, Any]]) -> None:
         """Create or update the endpoint. A failure leaves what was there before: the earlier model, or nothing."""
-        part, is_new = requests["CreateModel"]["ModelName"], "CreateEndpoint" in requests
-        made, under_way = [], False
+        part = requests["CreateModel"]["ModelName"]
+        is_new = "CreateEndpoint" in requests
+        made = []
+        under_way = False
         try:
             self._sagemaker.create_model(**requests["CreateModel"])
             made.append(part)
@@ -83,15 +87,13 @@ class Endpoint:
                 self._remove()  # An endpoint that has failed cannot be updated, only deleted.
             try:
                 under_way = True
-                if is_new:
-                    _once_its_parts_show(lambda: self._sagemaker.create_endpoint(**requests["CreateEndpoint"]))
-                else:
-                    _once_its_parts_show(lambda: self._sagemaker.update_endpoint(**requests["UpdateEndpoint"]))
+                self._switch(requests)
             except ClientError as error:
-                under_way = boto.is_passing(error)  # Only a plain refusal is sure to have started nothing.
+                under_way = boto.is_transient(error)  # Only a plain refusal is sure to have started nothing.
                 raise
             time.sleep(follow.POLL_SECONDS)  # Asked at once, SageMaker might still describe the state before.
-            after, under_way = self.wait(), False
+            after = self.wait()
+            under_way = False
             self._check_serving(after, part, is_new)
         finally:
             if under_way:
@@ -102,7 +104,8 @@ class Endpoint:
     def deletions(self) -> dict[str, list[str]]:
         """What `delete` would delete, by operation."""
         self._check_exists()
-        endpoints, parts = [self.name] if self.describe() else [], self._parts()
+        endpoints = [self.name] if self.describe() else []
+        parts = self._parts()
         return {"DeleteEndpoint": endpoints, "DeleteEndpointConfig": parts, "DeleteModel": parts}
 
     def delete(self) -> None:
@@ -111,6 +114,17 @@ class Endpoint:
         if self.wait():
             self._remove()
         self._tidy([])
+
+    def _switch(self, requests: dict[str, dict[str, Any]]) -> None:
+        """Create or update the endpoint itself. SageMaker may at first not see a configuration that is brand new."""
+
+        def switch() -> object:
+            if "CreateEndpoint" in requests:
+                return self._sagemaker.create_endpoint(**requests["CreateEndpoint"])
+            return self._sagemaker.update_endpoint(**requests["UpdateEndpoint"])
+
+        pauses = [polls * follow.POLL_SECONDS for polls in (0.5, 1, 2, 4)]
+        boto.retried(switch, pauses, on=lambda error: boto.error_code(error) in aws.NOT_VALID)
 
     def _check_exists(self) -> None:
         """Refuse a name that matches nothing: the real endpoint may be billed under another name or region."""
@@ -151,7 +165,8 @@ class Endpoint:
     def _tidy(self, made: list[str]) -> None:
         """Delete the parts that are not in use. A listing may lack what was `made` a moment ago."""
         try:
-            unused, description = {*self._parts(), *made}, self.describe()
+            unused = {*self._parts(), *made}
+            description = self.describe()
             if description and description["EndpointStatus"] not in ("InService", "Failed"):
                 self._warn_of_bill()
                 return  # It may need both the earlier parts and the new ones.
@@ -172,15 +187,3 @@ class Endpoint:
 
     def _is_part(self, name: str) -> bool:
         return bool(re.fullmatch(f"{self._prefix}[0-9a-f]{{8}}", name))
-
-
-def _once_its_parts_show(call: Callable[[], object]) -> object:
-    """Repeat a call that is found invalid. SageMaker may not yet see a configuration that was made a moment ago."""
-    for polls in (0.5, 1, 2, 4):
-        try:
-            return call()
-        except ClientError as error:
-            if boto.error_code(error) not in aws.NOT_VALID:
-                raise
-        time.sleep(polls * follow.POLL_SECONDS)
-    return call()

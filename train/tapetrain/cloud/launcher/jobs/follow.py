@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
 from tapetrain.base import console, gates
 from tapetrain.base.errors import GateError, JobError
@@ -30,21 +30,14 @@ def starting(name: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not isinstance(error, Exception) or boto.is_passing(error):
+        if not isinstance(error, Exception) or boto.is_transient(error):
             console.say(f"{name} may have started. {how_to_return(name)}")
         raise
 
 
 def patiently(call: Callable[[], T]) -> T:
     """Repeat a call through throttling and a network that comes and goes."""
-    for _ in range(_MOST_MISSES):
-        try:
-            return call()
-        except (BotoCoreError, ClientError) as error:
-            if not boto.is_passing(error):
-                raise
-        time.sleep(POLL_SECONDS)
-    return call()
+    return boto.retried(call, [POLL_SECONDS] * _MOST_MISSES)
 
 
 def to_the_end(name: str, sagemaker: Any, report: dict[str, Any]) -> None:
@@ -62,7 +55,8 @@ def to_the_end(name: str, sagemaker: Any, report: dict[str, Any]) -> None:
 
 def _wait(name: str, sagemaker: Any) -> dict[str, Any]:
     """Wait for the job to end, and return its description. An interruption leaves the job running."""
-    log, shown = Log(boto.client("logs"), name), set()
+    log = Log(boto.client("logs"), name)
+    shown = set()
     description: dict[str, Any] = {}
     seen_running = False
 
@@ -95,8 +89,8 @@ def result(description: dict[str, Any]) -> dict[str, Any]:
     values = {metric["MetricName"]: metric["Value"] for metric in description.get("FinalMetricDataList", ())}
     status = description["TrainingJobStatus"]
     reason = description.get("FailureReason") or description.get("SecondaryStatus")
-    # SageMaker gives one host's time.
-    billed, hosts = description.get("BillableTimeInSeconds"), description["ResourceConfig"].get("InstanceCount", 1)
+    billed = description.get("BillableTimeInSeconds")  # Of one host.
+    hosts = description["ResourceConfig"].get("InstanceCount", 1)
     return {
         "name": description["TrainingJobName"],
         "status": status,
