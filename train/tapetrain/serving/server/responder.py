@@ -5,6 +5,8 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +18,6 @@ from tapetrain.serving.labels import Thresholds, rows_with_nan, with_labels
 from tapetrain.serving.manifest import Manifest
 from tapetrain.serving.server.decoding import Question, decode
 from tapetrain.serving.server.encoding import encode
-from tapetrain.serving.server.merging import answered_together
 from tapetrain.serving.server.messages import Invocation, Refusal, Reply
 from tapetrain.serving.sharing import joined, row_count
 
@@ -27,27 +28,24 @@ MOST_VALUES_IN_A_REPLY = 10**7
 _WARM_UP_LENGTH = 16  # For an axis whose size the model leaves open.
 
 
+@dataclass
 class Responder:
-    def __init__(
-        self,
-        model: Served,
-        manifest: Manifest,
-        thresholds: Thresholds,
-        batch_size: int | None,
-        one_client: bool = False,
-    ) -> None:
-        """With `one_client`, a stateful model carries its state from each request to the next."""
-        self._model, self._inputs, self._heads = model, manifest.inputs, manifest.heads
-        self._thresholds, self._batch_size = thresholds, batch_size
-        self._shares_calls, self._one_client = manifest.shares_calls, one_client
-        self._numbered = manifest.numbered_columns
+    model: Served
+    manifest: Manifest
+    thresholds: Thresholds
+    batch_size: int | None
+    one_client: bool = False  # If so, a stateful model carries its state from each request to the next.
+
+    def __post_init__(self) -> None:
+        self._inputs = self.manifest.inputs
+        self._numbered = self.manifest.numbered_columns
 
     def warm_up(self) -> None:
         """Call the model once, because the first call is slow."""
         shapes = {name: [size or _WARM_UP_LENGTH for size in spec.shape] for name, spec in self._inputs.items()}
         types = {name: str if spec.dtype == "string" else float for name, spec in self._inputs.items()}
-        with suppress(Exception), self._model.forgetting():  # A model may refuse made-up values.
-            self._model({name: np.ones((1, *shape), types[name]) for name, shape in shapes.items()})
+        with suppress(Exception), self.model.forgetting():  # A model may refuse made-up values.
+            self.model({name: np.ones((1, *shape), types[name]) for name, shape in shapes.items()})
 
     def __call__(self, invocations: list[Invocation]) -> list[Reply]:
         replies: dict[int, Reply] = {}
@@ -56,7 +54,7 @@ class Responder:
             with _replying_to_errors(replies, number):
                 questions[number] = self._within_limit(decode(invocation, self._inputs, self._numbered))
         for group in self._groups(questions):
-            merged = answered_together(self._model, [questions[number].arrays for number in group])
+            merged = self._in_one_call([questions[number].arrays for number in group])
             for place, number in enumerate(group):
                 with _replying_to_errors(replies, number):
                     question = questions[number]
@@ -69,11 +67,11 @@ class Responder:
     def _with_labels(self, outputs: Arrays) -> Arrays:
         if (is_nan := rows_with_nan(outputs)).any():
             raise Refusal(f"The model gives NaN for example {is_nan.argmax()}, so it has no label. Check its values.")
-        return with_labels(outputs, self._heads, self._thresholds)
+        return with_labels(outputs, self.manifest.heads, self.thresholds)
 
     def _within_limit(self, question: Question) -> Question:
         """Refuse a request whose reply would be too large. With many classes, even a small one can fill memory."""
-        values = row_count(question.arrays) * self._model.output_bytes(_shapes(question.arrays)) // 4
+        values = row_count(question.arrays) * self.model.output_bytes(_shapes(question.arrays)) // 4
         if values > MOST_VALUES_IN_A_REPLY:
             limit = f"the limit is {MOST_VALUES_IN_A_REPLY:,}"
             raise Refusal(f"The reply would hold {values:,} values, and {limit}. Send fewer examples at once.", 413)
@@ -89,19 +87,29 @@ class Responder:
             by_shape.setdefault(tuple(values.shape[1:] for values in question.arrays.values()), []).append(number)
         for numbers in by_shape.values():
             largest = max(row_count(questions[number].arrays) for number in numbers)
-            most = max(self._most_in_a_call(questions[numbers[0]].arrays) // largest, 1) if self._shares_calls else 1
+            fitting = self._most_in_a_call(questions[numbers[0]].arrays) // largest
+            most = max(fitting, 1) if self.manifest.shares_calls else 1
             yield from (numbers[start : start + most] for start in range(0, len(numbers), most))
+
+    def _in_one_call(self, requests: list[Arrays]) -> list[Arrays] | None:
+        """Answer requests of one shape together. None if each needs a call of its own, as when one of them fails."""
+        if len(requests) > 1:
+            with suppress(Exception):
+                outputs = self.model(joined(requests))
+                edges = pairwise(accumulate(map(row_count, requests), initial=0))
+                return [{name: values[start:stop] for name, values in outputs.items()} for start, stop in edges]
+        return None
 
     def _in_parts(self, arrays: Arrays) -> Arrays:
         most = self._most_in_a_call(arrays)
         starts = range(0, row_count(arrays), most)
         parts = ({name: rows[start : start + most] for name, rows in arrays.items()} for start in starts)
-        with nullcontext() if self._one_client or not self._model.state else self._model.forgetting():
-            return self._model(arrays) if len(starts) == 1 else joined([self._model(part) for part in parts])
+        with nullcontext() if self.one_client or not self.model.state else self.model.forgetting():
+            return self.model(arrays) if len(starts) == 1 else joined([self.model(part) for part in parts])
 
     def _most_in_a_call(self, arrays: Arrays) -> int:
         input_bytes = 4 * sum(values[0].size for values in arrays.values())
-        return self._model.most_in_a_call(_shapes(arrays), input_bytes, self._batch_size)
+        return self.model.most_in_a_call(_shapes(arrays), input_bytes, self.batch_size)
 
 
 def _shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
