@@ -8,7 +8,7 @@ from tapetrain.checkpoints import checkpoint_files
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.loader import Loader
-from tapetrain.training import graph_loop
+from tapetrain.training import inner_loop
 
 
 def loader_of(data, batch_size=7, replicas=1, micro_batch_size=None, augmentation=None, padding=None):
@@ -55,7 +55,7 @@ def assert_same_epochs(data, reference):
 def assert_resumes_exactly(path, monkeypatch, reference=None, **settings):
     """A job that was killed inside its second epoch ends as the unbroken one, or as `reference`."""
     settings = {"model": "mlp", "model_units": 3, "epochs": 2, "batch_size": 8, "lr": 0.05} | settings
-    monkeypatch.setattr(graph_loop, "CALL_SECONDS", 0)
+    monkeypatch.setattr(inner_loop, "CALL_SECONDS", 0)
     monkeypatch.setattr(checkpoint_files, "KEPT", 1000)
     unbroken = trained(data=path, checkpoints="kept", checkpoint_seconds=0, **settings)
     kill_at = unbroken.state.steps * 3 // 4

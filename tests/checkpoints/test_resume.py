@@ -27,7 +27,7 @@ from tapetrain.base.folders import Output
 from tapetrain.base.snapshot import Snapshot
 from tapetrain.checkpoints import checkpoint_files
 from tapetrain.cloud.container.checkpoint_sync import SageMakerSync
-from tapetrain.training import graph_loop
+from tapetrain.training import inner_loop
 
 JOB = {
     **{"batch_size": 12, "micro_batch_size": 5, "epochs": 3, "validation_split": 0.25, "lr": 0.1, "patience": 5},
@@ -38,7 +38,7 @@ OWN_MODEL = {name: value for name, value in JOB.items() if not name.startswith("
 
 @pytest.fixture
 def one_micro_batch_per_call(monkeypatch):
-    monkeypatch.setattr(graph_loop, "CALL_SECONDS", 0)
+    monkeypatch.setattr(inner_loop, "CALL_SECONDS", 0)
 
 
 def assert_same_run(resumed, unbroken):

@@ -11,7 +11,7 @@ from tapetrain.base.heads import MASKED, Head
 from tapetrain.metrics import device_sums
 from tapetrain.metrics.keras_metrics import KerasMetric
 from tapetrain.metrics.scorer import Scorer
-from tapetrain.training import graph_loop
+from tapetrain.training import inner_loop
 
 
 def example(task, units, form):
@@ -92,7 +92,7 @@ def test_large_regression_under_xla_leaves_out_a_skipped_step(monkeypatch):
     def build():
         return keras.Sequential([keras.Input((2**13, 2)), layers.Activation("exponential"), layers.Dense(2)])
 
-    monkeypatch.setattr(graph_loop, "CALL_SECONDS", 10)
+    monkeypatch.setattr(inner_loop, "CALL_SECONDS", 10)
     x, y = np.random.default_rng(0).normal(size=(2, 16, 2**13, 2)).astype(np.float32)
     x[5, 0] = 100
     run = trained(build, {"X": x, "y": y}, batch_size=4, shuffle=False, lr=0, xla=True)

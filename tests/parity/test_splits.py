@@ -12,7 +12,7 @@ from parity import programs
 from parity.programs import AMOUNT, KIND, PROGRAMS, X
 from support import assert_all_close, assert_identical, command, fit, objects, save, started, trained
 from tapetrain import InputError, JobError
-from tapetrain.training import graph_loop
+from tapetrain.training import inner_loop
 
 JOB = {"batch_size": 12, "shuffle": False}
 
@@ -118,7 +118,7 @@ def test_a_whole_batch_loss_with_exact_batch_norm_and_repeated_updates_equals_fi
 def test_the_second_pass_draws_the_first_ones_dropout_masks(monkeypatch):
     build, data = compiled(lambda: layers.Dropout(0.5), last), {"X": X, "y": AMOUNT}
     plain = trained(build, data, micro_batch_size=5, **JOB)
-    monkeypatch.setattr(graph_loop, "CALL_SECONDS", 0)
+    monkeypatch.setattr(inner_loop, "CALL_SECONDS", 0)
     assert_all_close(
         trained(build, data, micro_batch_size=5, loss_scope="batch", **JOB).model.get_weights(),
         plain.model.get_weights(),

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from support import assert_identical, started, trained, weights_of
-from tapetrain.kernels.compiled_layers import CompiledLayers
+from tapetrain.kernels.fused_layers import for_xla
 
 pytestmark = pytest.mark.usefixtures("cpu_plan")
 
@@ -50,7 +50,7 @@ def test_more_epochs_resume_a_compiled_run_with_dropout_and_a_short_batch_exactl
 
 def test_a_compiled_dropout_draws_independent_masks_at_its_rate():
     layer = layers.Dropout(0.25, seed=1)
-    with CompiledLayers([layer]).traced():
+    with for_xla([layer]):
         kept = tf.function(lambda: layer(tf.ones((200, 500)), training=True) > 0, jit_compile=True)
         first, second = kept().numpy(), kept().numpy()
     assert first.mean() == pytest.approx(0.75, abs=0.01)

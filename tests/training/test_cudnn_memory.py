@@ -10,7 +10,7 @@ import tensorflow as tf
 from support import metrics_of, save, table, trained
 from tapetrain import JobError
 from tapetrain.base.errors import first_line, is_out_of_memory
-from tapetrain.training.graph_loop import GraphLoop
+from tapetrain.training.inner_loop import InnerLoop
 
 FORWARD = "Failed to call DoRnnForward with model config: [rnn_mode, rnn_input_mode, rnn_direction_mode]: 2, 0, 0"
 BACKWARD = FORWARD.replace("Forward", "Backward")
@@ -24,14 +24,14 @@ def error_of(kind, words):
 @pytest.fixture
 def failing(monkeypatch):
     def above(limit, error):
-        run = GraphLoop.run
+        run = InnerLoop._run_pack
 
         def limited(loop, feed):
             if feed.packs[0].micro_batches.weights.shape[1] > limit:
                 raise error
             return run(loop, feed)
 
-        monkeypatch.setattr(GraphLoop, "run", limited)
+        monkeypatch.setattr(InnerLoop, "_run_pack", limited)
 
     return above
 

@@ -26,8 +26,9 @@ from table_support import customers
 from tapetrain import InputError
 from tapetrain.kernels import recurrent_loop
 from tapetrain.program.network import operations
+from tapetrain.training.counting import Counter
 from tapetrain.training.graph_loop import GraphLoop
-from tapetrain.training.measuring import Measurer
+from tapetrain.training.inner_loop import InnerLoop
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 
@@ -39,13 +40,13 @@ RANDOM = np.random.default_rng(0)
 @pytest.fixture
 def graphs(monkeypatch):
     """Lists, for each pack that runs, whether XLA compiled its graph and the shapes of its inputs."""
-    seen, run = [], GraphLoop.run
+    seen, run = [], InnerLoop._run_pack
 
     def noted(loop, feed):
         seen.append((feed.compiled, [tuple(it.shape) for it in feed.packs[0].micro_batches.inputs.values()]))
         return run(loop, feed)
 
-    monkeypatch.setattr(GraphLoop, "run", noted)
+    monkeypatch.setattr(InnerLoop, "_run_pack", noted)
     monkeypatch.setattr(recurrent_loop, "UNROLLED_STEPS", 2)
     return seen
 
@@ -200,13 +201,13 @@ def test_what_lookups_give_counts_towards_the_size_of_a_pack(monkeypatch):
         one_hot = layers.IntegerLookup(vocabulary=list(range(1, 4000)), output_mode="one_hot")(code)
         return keras.Model(code, layers.Dense(1)(one_hot))
 
-    sizes, run = [], GraphLoop.run
+    sizes, run = [], InnerLoop._run_pack
 
     def noted(loop, feed):
         sizes.append(sum(np.asarray(it).nbytes for it in feed.packs[0].micro_batches.inputs.values()))
         return run(loop, feed)
 
-    monkeypatch.setattr(GraphLoop, "run", noted)
+    monkeypatch.setattr(InnerLoop, "_run_pack", noted)
     with long_job_on_a_gpu():
         trained(build, {"X": RANDOM.integers(0, 4000, (8192, 1)), "y": RANDOM.normal(size=8192)}, epochs=1)
     assert 2**25 < max(sizes) <= 2**26
@@ -241,8 +242,8 @@ def test_built_in_convolutions_train_in_bfloat16_and_are_exported_in_float32():
 
 
 def test_results_are_counted_in_the_background_to_the_same_bits(monkeypatch, equal_bits):
-    threads, add = set(), Measurer.add
-    monkeypatch.setattr(Measurer, "add", lambda *given: threads.add(threading.current_thread().name) or add(*given))
+    threads, add = set(), Counter._add
+    monkeypatch.setattr(Counter, "_add", lambda *given: threads.add(threading.current_thread().name) or add(*given))
     monkeypatch.setattr("tapetrain.data.streaming.packs.LONGEST_SCHEDULE", 4)
     job = JOB | {"micro_batch_size": 4, "validation": table(20, seed=1), "checkpoint_seconds": 0, "xla": False}
     with planning_for(H100):
@@ -258,7 +259,7 @@ def test_a_backup_on_the_device_is_what_running_out_of_memory_goes_back_to(monke
     with planning_for(H100):
         expected = trained("mlp", table(48), model_dropout=0, **JOB | {"epochs": 1}, checkpoints="c")
         expected = trained("mlp", table(48), model_dropout=0, **JOB, micro_batch_size=6, checkpoints="c")
-    calls, call = [], GraphLoop._call
+    calls, call = [], GraphLoop.call
 
     def failing_after_its_work(loop, feed, start, stop):
         results = call(loop, feed, start, stop)
@@ -267,7 +268,7 @@ def test_a_backup_on_the_device_is_what_running_out_of_memory_goes_back_to(monke
             raise tf.errors.ResourceExhaustedError(None, None, "OOM")
         return results
 
-    monkeypatch.setattr(GraphLoop, "_call", failing_after_its_work)
+    monkeypatch.setattr(GraphLoop, "call", failing_after_its_work)
     monkeypatch.setattr("tapetrain.training.checkpointing._TIME_FOR_BACKUPS", 1e-12)
     with planning_for(H100):
         run = trained("mlp", table(48), model_dropout=0, **JOB)

@@ -193,7 +193,7 @@ from tapetrain.base.runtime import keras, tf
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from hungry import Hungry
 from support import assert_identical, started, table, trained, weights_of, without_times
-from tapetrain.training import graph_loop
+from tapetrain.training import inner_loop
 from tapetrain.training.hooks import Hook
 
 def build():
@@ -205,11 +205,11 @@ class Calls(Hook):
     def on_steps(self, state):
         self.count += 1
 
-graph_loop.CALL_SECONDS = 100
+inner_loop.CALL_SECONDS = 100
 run, calls = started(build, table(101, classes=None), batch_size=5), Calls()
 run.train([calls])
 assert run.state.steps == 21 and calls.count <= 4 and run.runner.batching.micro_batch_size == 2
-graph_loop.CALL_SECONDS = 0
+inner_loop.CALL_SECONDS = 0
 fitting = trained(build, table(101, classes=None), batch_size=5, micro_batch_size=2)
 assert_identical(weights_of(run), weights_of(fitting))
 assert without_times(run.state.history) == without_times(fitting.state.history)

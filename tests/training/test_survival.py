@@ -23,7 +23,7 @@ from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.data.streaming.stream import Stream
 from tapetrain.formats import staging
-from tapetrain.training import graph_loop
+from tapetrain.training import inner_loop
 from tapetrain.training.hooks import EpochListener
 
 
@@ -84,7 +84,7 @@ def fragile():
 @pytest.mark.parametrize("call_seconds", [0, 10])
 @pytest.mark.usefixtures("equal_bits")
 def test_a_non_finite_step_is_as_if_its_batch_were_not_there(call_seconds, monkeypatch, capsys):
-    monkeypatch.setattr(graph_loop, "CALL_SECONDS", call_seconds)
+    monkeypatch.setattr(inner_loop, "CALL_SECONDS", call_seconds)
     job, (x, y) = {"batch_size": 8, "micro_batch_size": 3, "shuffle": False}, table().values()
     clean = trained(fragile, {"X": np.delete(x, range(16, 24), 0), "y": np.delete(y, range(16, 24))}, **job)
     x[20] = 100

@@ -12,7 +12,7 @@ import reference
 from support import assert_all_close, assert_identical, objects, started, table, trained, weights_of
 from tapetrain import InputError
 from tapetrain.data.streaming import packs
-from tapetrain.training import execution, graph_loop
+from tapetrain.training import execution, inner_loop
 
 
 def penalised():
@@ -98,7 +98,7 @@ def test_no_bit_depends_on_where_packs_and_calls_end(xla, monkeypatch):
         "xla": xla,
     }
     whole = trained("mlp", table(classes=None), **job)
-    monkeypatch.setattr(graph_loop, "CALL_SECONDS", 0)
+    monkeypatch.setattr(inner_loop, "CALL_SECONDS", 0)
     if not xla:
         monkeypatch.setattr(packs, "LONGEST_SCHEDULE", 2)
     pieces = trained("mlp", table(classes=None), **job)

@@ -5,7 +5,7 @@ In bfloat16 its outputs are right and its gradients are not, so a model would le
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +14,7 @@ import numpy as np
 
 from tapetrain import keras_compat
 from tapetrain.base import console
+from tapetrain.base.contexts import all_of
 from tapetrain.base.runtime import keras, tf
 from tapetrain.kernels import masked_steps
 
@@ -33,14 +34,9 @@ def with_any_mask() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def switched_off(layers: Iterable[keras.Layer]) -> Iterator[None]:
+def switched_off(layers: Iterable[keras.Layer]) -> AbstractContextManager[None]:
     """Keep these layers off cuDNN. With a GPU present, Keras would trace operations that no CPU has."""
-    with ExitStack() as stack:
-        for layer in layers:
-            if hasattr(layer, "use_cudnn"):
-                stack.enter_context(keras_compat.patched(layer, "use_cudnn", False))
-        yield
+    return all_of(keras_compat.patched(layer, "use_cudnn", False) for layer in layers if hasattr(layer, "use_cudnn"))
 
 
 def _time_loop(
@@ -91,7 +87,8 @@ def _differs(layer: keras.layers.RNN) -> bool:
 
 def _on_every_kind_of_row(layer: keras.layers.RNN) -> list[tf.Tensor]:
     """Outputs and gradients for made-up rows with every kind of mask. They are short, so rounding cannot grow."""
-    random, mask = np.random.default_rng(0), np.array(_EVERY_KIND_OF_ROW, bool)
+    random = np.random.default_rng(0)
+    mask = np.array(_EVERY_KIND_OF_ROW, bool)
     features = layer.cell.kernel.shape[0]
     sequences = tf.cast(random.uniform(-1, 1, (*mask.shape, features)), layer.compute_dtype)
     state = [tf.cast(random.uniform(-0.5, 0.5, (len(mask), size)), layer.compute_dtype) for size in layer.state_size]

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.runtime import keras
 from tapetrain.kernels import (
     attention,
@@ -27,8 +28,7 @@ from tapetrain.kernels import (
 def fused(layers: Iterable[keras.Layer]) -> Iterator[None]:
     """Use the CPU's kernels in native/."""
     layers = list(layers) if _has_native_kernels() else []
-    with ExitStack() as stack:
-        stack.enter_context(fused_recurrent(layers))
+    with fused_recurrent(layers), ExitStack() as stack:
         for layer, kind in product(layers, (dropout, normalization, layer_normalization, convolution, dense)):
             if kind.eligible(layer):
                 call = _unless_nested(partial(kind.call, layer, layer.call), layer.call)
@@ -38,25 +38,23 @@ def fused(layers: Iterable[keras.Layer]) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def fused_recurrent(layers: Iterable[keras.Layer]) -> Iterator[None]:
+def fused_recurrent(layers: Iterable[keras.Layer]) -> AbstractContextManager[None]:
     """Use the recurrent kernel only. Trials need that, as they replace what Dropout and BatchNormalization do."""
-    with ExitStack() as stack:
-        for layer in recurrent_cell.lstms_and_grus(layers):
-            if not recurrent.obstacle(layer) and _has_native_kernels():
-                stack.enter_context(_looping_with(recurrent.run, layer))
-        yield
+    suited = [layer for layer in recurrent_cell.lstms_and_grus(layers) if not recurrent.obstacle(layer)]
+    return all_of(_looping_with(recurrent.run, layer) for layer in suited if _has_native_kernels())
 
 
-@contextmanager
-def recurrent_for_xla(layers: Iterable[keras.Layer]) -> Iterator[None]:
+def for_xla(layers: Iterable[keras.Layer]) -> AbstractContextManager[None]:
+    """Use what runs fast under XLA: the written-out loop over time and, on a CPU, Threefry's random numbers."""
+    random = [] if keras_compat.sees_gpu() else [keras_compat.compiling_threefry()]
+    return all_of([recurrent_for_xla(layers), *random])
+
+
+def recurrent_for_xla(layers: Iterable[keras.Layer]) -> AbstractContextManager[None]:
     """Use the written-out loop where it applies, and Keras's own elsewhere. XLA cannot compile cuDNN's operations."""
     found = recurrent_cell.lstms_and_grus(layers)
-    with cudnn.switched_off(found), ExitStack() as stack:
-        for layer in found:
-            if not recurrent_cell.obstacle(layer):
-                stack.enter_context(_looping_with(recurrent_loop.run, layer))
-        yield
+    loops = [_looping_with(recurrent_loop.run, layer) for layer in found if not recurrent_cell.obstacle(layer)]
+    return all_of([cudnn.switched_off(found), *loops])
 
 
 def _has_native_kernels() -> bool:

@@ -1,5 +1,6 @@
 """Stand-ins for the Keras operations that a CPU runs only with XLA or oneDNN. TensorFlow Serving may have neither."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -16,8 +17,8 @@ def plain_operations() -> AbstractContextManager[None]:
     return keras_compat.replacing_operations(
         conv=partial(_channels_last, _by_groups),
         conv_transpose=partial(_channels_last, _with_spread_kernel),
-        depthwise_conv=partial(_channels_last, _as_it_is),
-        separable_conv=partial(_channels_last, _as_it_is),
+        depthwise_conv=partial(_channels_last, operator.call),
+        separable_conv=partial(_channels_last, operator.call),
         mean=_mean,
     )
 
@@ -30,13 +31,10 @@ def _channels_last(convolve: Operation, stock: Operation, inputs: Any, data_form
     return keras.ops.moveaxis(outputs, -1, 1)
 
 
-def _as_it_is(stock: Operation, inputs: tf.Tensor, **rest: Any) -> tf.Tensor:
-    return stock(inputs, **rest)
-
-
 def _by_groups(stock: Operation, inputs: tf.Tensor, kernel: Any, **rest: Any) -> tf.Tensor:
     kernel = keras.ops.convert_to_tensor(kernel)
-    channels, per_group = inputs.shape[-1], kernel.shape[-2]
+    channels = inputs.shape[-1]
+    per_group = kernel.shape[-2]
     if channels in (None, per_group):
         return stock(inputs, kernel, **rest)
     if per_group == 1 and inputs.shape.rank <= 4 and len(set(tf.nest.flatten(rest["strides"]))) == 1:

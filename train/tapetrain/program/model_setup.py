@@ -17,7 +17,7 @@ from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.tasks import infer_heads
-from tapetrain.kernels import cudnn
+from tapetrain.kernels import cudnn, tokens
 from tapetrain.program import loading
 from tapetrain.program.model_card import ModelCard
 from tapetrain.program.network import Network, recurrent_states, stateful_layers
@@ -51,7 +51,8 @@ def build_program(
     for name in () if callable(source) else sorted(spec.params.unread):
         console.warn(f"The model never read the setting {MODEL_PREFIX}{name}.")
     if network:
-        _check_tokens(network, data)
+        for split, statistics in data.statistics.items():
+            tokens.check_ranges(network.declared, statistics.ranges, split)
     _check_precision(model, settings.precision)
     return program
 
@@ -116,20 +117,6 @@ def _computing_in(precision: str) -> Iterator[None]:
         yield
     finally:
         keras.config.set_dtype_policy(previous)
-
-
-def _check_tokens(network: Network, data: Data) -> None:
-    """A GPU or XLA would read a token past an Embedding's end as some other value, silently."""
-    for name, tensor in network.declared.items():
-        readers = keras_compat.layers_that_read(tensor)
-        for layer in (layer for layer in readers if isinstance(layer, keras.layers.Embedding)):
-            for split, statistics in data.statistics.items():
-                least, greatest = statistics.ranges.get(name, (0, 0))
-                if least < 0 or greatest >= layer.input_dim:
-                    raise InputError(
-                        f"The model's {layer.name!r} expects tokens from 0 to {layer.input_dim - 1}, but {name!r} "
-                        f"runs from {least} to {greatest} in the {split} data."
-                    )
 
 
 def _check_precision(model: keras.Model, precision: str) -> None:

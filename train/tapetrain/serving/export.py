@@ -21,14 +21,14 @@ from tapetrain.base.runtime import keras, tf
 from tapetrain.builtin.rules import rule
 from tapetrain.data.holdout import trained
 from tapetrain.data.windows import Windows
-from tapetrain.kernels import cudnn, portable
+from tapetrain.kernels import cudnn, portable, tokens
 from tapetrain.program.network import Network, changes_variables
 from tapetrain.program.quantiles import SUFFIX
 from tapetrain.program.served_model import ServedModel
+from tapetrain.program.trials import trial
 from tapetrain.serving import portability
 from tapetrain.serving.manifest import MASK, MASKS_SIGNATURE, REST_SIGNATURE, TYPES_SIGNATURE, Manifest, StoredLoss
 from tapetrain.serving.sharing import Model, answers_ignore_each_other
-from tapetrain.serving.tokens import TokenGuard
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 _NEARLY_FULL_BYTES = 2**16
@@ -39,14 +39,17 @@ class Exporter:
 
     def __init__(self, served: ServedModel, keys: dict[str, str], folder: Path, windows: Windows | None = None) -> None:
         """`keys` has the data's own spelling of each served name."""
-        self.served, self.network, self.folder = served, served.network, folder
+        self.served = served
+        self.network = served.network
+        self.folder = folder
         heads = {name: output.head for name, output in served.heads.items() if output.head.task != "other"}
         keys = {name: keys.get(name, name) for name in (*self.network.inputs, *heads)}
         self.manifest = Manifest(inputs=self.network.inputs, heads=heads, keys=keys, windows=windows)
         self.manifest.other_outputs = [*self.network.other_outputs, *(name + SUFFIX for name in served.quantiles)]
         self.manifest.quantiles = {name + SUFFIX: layer.shares for name, layer in served.quantiles.items()}
         # Serving takes any folder whose name is all digits for a model, so these two are named otherwise.
-        self._staged, self._previous = folder / ".staged", folder / ".previous"
+        self._staged = folder / ".staged"
+        self._previous = folder / ".previous"
         # Not tf.saved_model.save on the model: that passes a reload in Python and fails in Serving's loader.
         self._archive = keras.export.ExportArchive()
         self._layers = keras_compat.all_layers(served.model)
@@ -54,7 +57,7 @@ class Exporter:
             for value in vars(layer).values():
                 if isinstance(value, tf.saved_model.experimental.TrackableResource):
                     self._archive.track(value)
-        self._tokens = TokenGuard(self.network, served.least_values)
+        self._wrapping = _embeddings_with_negative_tokens(self.network, served.least_values)
         signature = self.network.signature
         if columns := column_inputs(self.network.inputs):  # An input for each, so that no request can mix them up.
             rows = self.network.rows
@@ -73,9 +76,10 @@ class Exporter:
             self._add_masks_endpoint()
 
     @contextmanager
-    def _for_any_cpu(self) -> Iterator[None]:
-        """Trace the model in operations that need neither cuDNN, XLA nor oneDNN, whatever this job trains on."""
-        with cudnn.switched_off(self._layers), portable.plain_operations():
+    def _for_serving(self) -> Iterator[None]:
+        """Trace the model with a check of its tokens, in operations that need neither cuDNN, XLA nor oneDNN."""
+        checking = tokens.checked(may_be_negative=lambda layer: layer in self._wrapping)
+        with cudnn.switched_off(self._layers), portable.plain_operations(), checking:
             yield
 
     def _add_endpoint(
@@ -85,13 +89,11 @@ class Exporter:
         def serve(tapetrain_request: dict) -> dict:  # TensorFlow renames a key that has this argument's name.
             arranged = arrange(tapetrain_request)
             inputs = {key: tf.cast(values, network.signature[key].dtype) for key, values in arranged.items()}
-            with self._for_any_cpu(), self._tokens.checking():  # In here, because saving may trace the function again.
+            with self._for_serving():  # In here, because saving may trace the function again.
                 outputs = network.to_serve(inputs)
-                return (
-                    self.served.with_quantiles(inputs, outputs)
-                    if network is self.network
-                    else self.served.served(outputs)
-                )
+                if network is self.network:
+                    return self.served.with_quantiles(inputs, outputs)
+                return self.served.served(outputs)
 
         with blaming("The model cannot be exported"):
             serve.get_concrete_function(signature)
@@ -109,7 +111,7 @@ class Exporter:
 
         @tf.function(autograph=False)
         def with_masks(tapetrain_request: dict) -> dict:
-            with self._for_any_cpu(), self._tokens.checking():
+            with self._for_serving():
                 outputs = self.network.to_serve(tapetrain_request)
             masks = {name: self.served.heads[name].models_mask(outputs[name]) for name in self.manifest.heads}
             served = self.served.with_quantiles(tapetrain_request, outputs)
@@ -137,7 +139,8 @@ class Exporter:
         losses: dict[str, StoredLoss] | None = None,
         rules: rule.Rules | None = None,
     ) -> Path:
-        self.manifest.thresholds, self.manifest.losses = thresholds or {}, losses or {}
+        self.manifest.thresholds = thresholds or {}
+        self.manifest.losses = losses or {}
         final = self.folder / MODEL_VERSION
         try:
             served = self._stage(is_final=True)
@@ -202,7 +205,8 @@ class Exporter:
     def _compare(self, served: dict[str, np.ndarray]) -> None:
         network = self.network
         # A GPU's matrix units and 16-bit layers round far more coarsely than a CPU's float32.
-        on_gpu, has_16_bits = keras_compat.sees_gpu(), any("16" in layer.compute_dtype for layer in network.layers)
+        on_gpu = keras_compat.sees_gpu()
+        has_16_bits = any("16" in layer.compute_dtype for layer in network.layers)
         self._compare_with(network.predict(network.sample), served, coarse=on_gpu or has_16_bits)
         if on_gpu and not has_16_bits:
             self._compare_with(self._predicted_on_cpu(), served, coarse=False)
@@ -210,7 +214,7 @@ class Exporter:
     def _predicted_on_cpu(self) -> dict[str, tf.Tensor]:
         @tf.function(autograph=False)
         def predict(inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            with tf.device("/cpu:0"), self._for_any_cpu():
+            with tf.device("/cpu:0"), self._for_serving():
                 return self.network(inputs, training=False)
 
         with self.network.keeping_states():
@@ -242,6 +246,24 @@ class Exporter:
         except Exception as error:
             path.unlink(missing_ok=True)  # An earlier one would hold other weights.
             console.warn(f"model.keras is not written ({first_line(error)}). The SavedModel is complete.")
+
+
+def _embeddings_with_negative_tokens(network: Network, least_values: dict[str, int]) -> set[keras.Layer]:
+    """Find the layers that the training data sends negative tokens, by trying a sample and each input's least value."""
+    found: set[keras.Layer] = set()
+    if not any(isinstance(layer, keras.layers.Embedding) for layer in network.layers):
+        return found
+
+    def note(layer: keras.layers.Embedding, unknown: tf.Tensor) -> None:
+        if np.asarray(unknown) < 0:
+            found.add(layer)
+
+    sample = {name: values[: network.rows or 2] for name, values in network.sample.items()}
+    least = {name: np.full_like(sample[name], least_values[name]) for name in sample.keys() & least_values.keys()}
+    for inputs in (sample, sample | least):
+        with trial(network.model, network.model.weights), tokens.checked(note, lambda _: False), suppress(Exception):
+            network({name: tf.constant(values) for name, values in inputs.items()}, training=False)
+    return found
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The training loop: the trainer, the runner that calls the steps, and the hooks between them."""
+"""The training loop: the trainer with its hooks, the runner, and the inner loop that runs the steps."""

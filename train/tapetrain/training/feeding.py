@@ -14,7 +14,7 @@ from tapetrain.training.host_stage import HostStage
 
 
 class Feed(NamedTuple):
-    """Each list has an entry for each local replica. The host keeps what it needs to count the results."""
+    """The pack of each local replica, ready to run, and the host's copy of what it needs to count the results."""
 
     packs: tuple[Pack[tf.Tensor], ...]
     compiled: bool  # Whether they are for the graph that XLA compiles.
@@ -24,10 +24,13 @@ class Feed(NamedTuple):
 
 class Feeder:
     def __init__(self, packer: Packer, xla: str, host_stage: HostStage | None, devices: tuple[str, ...]) -> None:
-        """`xla` is as in the execution plan. There is one of the `devices` for each replica, or none to copy to."""
-        self.xla, self.host_stage, self._devices = xla, host_stage, devices
-        self._format, self._batching = packer.loader.format, packer.loader.batching
-        self._length, self._limits = packer.length, packer.limits
+        """`xla` is as in the execution plan. `devices` has the device of each replica, or is empty for no copy."""
+        self.packer = packer
+        self.xla = xla
+        self.host_stage = host_stage
+        self._devices = devices
+        self._format = packer.loader.format
+        self._usual_sizes = packer.loader.batching.usual_sizes
         self.spec = self.compiled_spec = pack_spec(self._format)
         if host_stage:
             self.compiled_spec = self.spec._replace(micro_batches=host_stage.staged_spec(self.spec.micro_batches))
@@ -45,25 +48,25 @@ class Feeder:
 
     def _is_usual(self, pack: Pack) -> bool:
         shapes = {name: array.shape[2:] for name, array in pack.micro_batches.inputs.items()}
-        is_too_long = self._length and self._format.length_of(shapes) > self._length
-        return pack.micro_batches.weights.shape[1] in self._batching.usual_sizes and not is_too_long
+        is_too_long = self.packer.length and self._format.length_of(shapes) > self.packer.length
+        return pack.micro_batches.weights.shape[1] in self._usual_sizes and not is_too_long
 
     def _of_fixed_shape(self, pack: Pack) -> Pack:
         """XLA compiles anew for every shape, so fill the pack up. Its schedule never runs what is added."""
         batches: Batch = self.host_stage.staged(pack.micro_batches) if self.host_stage else pack.micro_batches
-        most_held, most_runs = self._limits
-        if self._length:
+        most_held, most_runs = self.packer.limits
+        if self.packer.length:
             fills = map_batches(lambda _: 0, batches)
             fills = fills._replace(inputs=dict.fromkeys(batches.inputs, self._format.padding))
             batches = map_batches(self._lengthened, batches, self.compiled_spec.micro_batches, fills)
         return Pack(map_batches(partial(_filled_up, most_held), batches), _filled_up(most_runs, pack.schedule))
 
     def _lengthened(self, array: tf.Tensor, spec: tf.TensorSpec, fill: float) -> tf.Tensor:
-        sizes: list = [size or self._length for size in spec.shape[2:]]
+        sizes: list = [size or self.packer.length for size in spec.shape[2:]]
         return _padded(array, [*array.shape[:2], *sizes], fill)
 
     def _on_devices(self, packs: tuple[Pack, ...], compiled: bool) -> tuple[Pack, ...]:
-        """The schedules stay behind, because a loop that XLA does not compile reads them on the host."""
+        """Copy the micro-batches. The schedules stay, since a loop that XLA does not compile reads them on the host."""
         copy_all = self._copy_compiled if compiled else self._copy
         copies = copy_all(tuple(pack.micro_batches for pack in packs))
         return tuple(pack._replace(micro_batches=copy) for pack, copy in zip(packs, copies, strict=True))

@@ -4,13 +4,14 @@ The model itself is not changed, and the export holds its lookups as they are.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Any, Self
 
 import numpy as np
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
 from tapetrain.data.streaming.batch_format import BatchFormat
@@ -31,7 +32,7 @@ def lookup_layers(layers: Iterable[keras.Layer]) -> list[keras.Layer]:
 
 
 class HostStage:
-    """In a staged batch, the inputs of text have made way for the result of each call of a lookup layer."""
+    """Stages a batch: replaces its text inputs with the result of each call of a lookup layer."""
 
     def __init__(
         self, calls: list[tuple[keras.Layer, tf.Tensor]], look_up: Any, spec: Batch[tf.TensorSpec], cores: int
@@ -54,10 +55,12 @@ class HostStage:
 
     @classmethod
     def of(cls, learner: Learner, format: BatchFormat, training: bool) -> Self | None:
-        """None if the model has no lookups, or if they cannot run ahead. Call this in the learner's scope."""
+        """Cut the lookups out of a trace of the model, in the learner's scope. None if there are none to run ahead."""
         if not (layers := lookup_layers(learner.layers)):
             return None
-        spec, calls, running = batch_spec(format), list[tuple[keras.Layer, Any]](), list[keras.Layer]()
+        spec = batch_spec(format)
+        calls: list[tuple[keras.Layer, Any]] = []
+        running: list[keras.Layer] = []
 
         def note(layer: keras.Layer, stock: Callable[[], Any]) -> Any:
             running.append(layer)
@@ -81,7 +84,7 @@ class HostStage:
         return cls(calls, look_up, spec, learner.devices.hardware.cores)
 
     @staticmethod
-    def made(name: str) -> bool:
+    def is_result(name: str) -> bool:
         """Whether this input of a staged batch is a lookup's result."""
         return name.startswith(_PREFIX)
 
@@ -122,17 +125,13 @@ class HostStage:
         return batches._replace(inputs=numbers | dict(zip(self._calls, results, strict=True)))
 
 
-@contextmanager
-def _intercepting(layers: Iterable[keras.Layer], handle: Callable[[keras.Layer, Callable], Any]) -> Iterator[None]:
-    """Send each call of these layers to `handle`, with a function that would carry it out."""
+def _intercepting(layers: Iterable[keras.Layer], handle: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace each call of these layers with `handle(layer, stock)`, where `stock()` would carry it out."""
 
     def stand_in(layer: keras.Layer, stock: Callable[..., Any]) -> Callable[..., Any]:
         return wraps(stock)(lambda *arguments, **options: handle(layer, partial(stock, *arguments, **options)))
 
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(keras_compat.patched(layer, "call", stand_in(layer, layer.call)))
-        yield
+    return all_of(keras_compat.patched(layer, "call", stand_in(layer, layer.call)) for layer in layers)
 
 
 def _is_plain(result: Any, graph: tf.Graph) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tapetrain.base.console import counted
 from tapetrain.base.errors import InputError
+from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import Settings
@@ -16,7 +17,10 @@ from tapetrain.training.steps.learner import Learner
 
 FEWEST_NORMALISED = 8  # The examples of a part that BatchNormalization may take alone.
 _MOST_IN_SMALL_PARTS = 0.1  # As a fraction of the examples: a few may be of rare shapes.
-_SAMPLED_STEPS, _SAMPLED_PARTS, _SAMPLED_LABELS, _LABEL_FEATURES = 16, 64, 64, 16
+_SAMPLED_STEPS = 16
+_SAMPLED_PARTS = 64  # Of a step, on each replica.
+_SAMPLED_LABELS = 64  # Of a part.
+_LABEL_FEATURES = 16
 
 
 class _Part(NamedTuple):
@@ -30,7 +34,7 @@ class _Part(NamedTuple):
 
 
 def checked_split(learner: Learner, loader: Loader, cluster: Cluster, settings: Settings) -> str | None:
-    """Say for the plan what the loader's split changes, or raise if the settings do not accept it."""
+    """Return the plan's note on what the loader's split changes. Raise if the settings do not accept that."""
     if not loader.splits_batches:
         return None
     notes = []
@@ -67,39 +71,35 @@ def _why_not_exact(learner: Learner) -> str:
 def _check_parts(learner: Learner, loader: Loader, cluster: Cluster) -> None:
     own = _sampled_parts(loader, learner.devices.local_replicas)
     parts = [_Part(*part) for of_host in cluster.gather(own) for part in of_host]
+    by_shape = loader.splits_by_shape
     small = [part.size for part in parts if part.size < FEWEST_NORMALISED]
     if sum(small) > _MOST_IN_SMALL_PARTS * sum(part.size for part in parts):
         fault = f"as few as {counted(min(small), 'example')}, too few for its statistics"
-        cure = "Raise batch_size, or give the examples one size" if loader.splits_by_shape else _cure_for_small(loader)
+        cure = "Raise batch_size, or give the examples one size" if by_shape else _cure_for_small(loader.batching)
     elif _differ_in_their_labels(parts):
         fault = "examples of like labels, so the model would learn to read the label from its statistics"
-        cure = (
-            "Give the examples one size"
-            if loader.splits_by_shape
-            else "Shuffle the examples, and mix them over the files"
-        )
+        cure = "Give the examples one size" if by_shape else "Shuffle the examples, and mix them over the files"
     else:
         return
-    exact = (
-        "" if learner.obstacle_to_exact_batch_norm else " batch_norm=exact uses the whole batch's statistics, slowly."
-    )
+    if not learner.obstacle_to_exact_batch_norm:
+        cure += ". batch_norm=exact uses the whole batch's statistics, slowly"
     raise InputError(
         f"BatchNormalization would see each micro-batch alone, because {_why_not_exact(learner)}, and those have "
-        f"{fault}. {cure}.{exact} batch_norm=micro accepts them as they are."
+        f"{fault}. {cure}. batch_norm=micro accepts them as they are."
     )
 
 
-def _cure_for_small(loader: Loader) -> str:
-    """Parts are cut evenly, so a bound of twice the fewest leaves none smaller."""
-    batch, replicas = loader.batching.batch_size, loader.batching.replicas
-    if batch < FEWEST_NORMALISED * replicas and replicas > 1:
-        return f"Raise batch_size to {FEWEST_NORMALISED * replicas:,}, or use fewer devices"
-    return f"Set micro_batch_size to {min(2 * FEWEST_NORMALISED, batch)} or more"
+def _cure_for_small(batching: Batching) -> str:
+    if batching.replicas > 1 and batching.batch_size < FEWEST_NORMALISED * batching.replicas:
+        return f"Raise batch_size to {FEWEST_NORMALISED * batching.replicas:,}, or use fewer devices"
+    # A batch is cut evenly, so with twice the fewest as the limit, no part is smaller than the fewest.
+    return f"Set micro_batch_size to {min(2 * FEWEST_NORMALISED, batching.batch_size)} or more"
 
 
 def _sampled_parts(loader: Loader, replicas: range) -> list[_Part]:
-    """These replicas' micro-batches of some full batches."""
-    batching, parts = loader.batching, []
+    """Sample some full batches, and describe the micro-batches that these replicas get of them."""
+    batching = loader.batching
+    parts = []
     batches = np.linspace(0, batching.examples // batching.batch_size - 1, _SAMPLED_STEPS).astype(int)
     for step in (np.unique(batches) * batching.updates_per_batch).tolist():
         for replica in replicas:
@@ -134,7 +134,8 @@ def _differ_in_their_labels(parts: list[_Part]) -> bool:
         return np.sum([part.total for part in group], axis=0) ** 2 / sum(part.labels for part in group)
 
     between = np.sum([explained([part]) for part in parts], 0) - np.sum(list(map(explained, by_step.values())), 0)
-    squares, examples = np.sum([part.squares for part in parts], axis=0), sum(part.labels for part in parts)
+    squares = np.sum([part.squares for part in parts], axis=0)
+    examples = sum(part.labels for part in parts)
     variance = (squares - explained(parts)) / (examples - 1)
     varies = variance > 1e-9 * squares / examples
     # For random parts, the ratio is about 1, with a standard deviation of sqrt(2 / freedom).

@@ -1,10 +1,12 @@
 """A micro-batch's part of its batch's loss. Some losses need a first pass over the batch to know it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tapetrain import keras_compat
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.packs import Place
 from tapetrain.program.losses import with_gradient_of
 from tapetrain.program.objective import Objective, Outputs, Result, Tensors, fraction_of
@@ -14,18 +16,20 @@ from tapetrain.training.steps.step import rows_in_batch, set_to_zero, zero_varia
 from tapetrain.training.steps.update import Update
 
 
+@dataclass(eq=False)
 class BatchLoss:
     """A loss that is a sum over the examples, and so needs nothing of the rest of the batch."""
 
-    def __init__(self, objective: Objective, training: bool, repeats: bool) -> None:
-        self.objective, self.training, self._repeats = objective, training, repeats
+    objective: Objective
+    training: bool
+    repeats: bool  # Whether a batch takes several updates, of which only the last counts in the metrics.
 
     def __call__(self, batch: Batch, place: Place) -> Result:
         fraction = fraction_of(batch, place.batch_size)
         with weighting_trackers(self.objective.model, fraction):
             outputs = self.objective.forward(batch, self.training, fraction)
             loss, head_losses = self.objective.loss(batch, outputs, place.batch_size, self.training, self.totals())
-            self.measure(batch, outputs, place.last_update > 0 if self._repeats else None)
+            self.measure(batch, outputs, place.last_update > 0 if self.repeats else None)
         return Result(loss, head_losses, self.objective.predictions(batch, outputs))
 
     def totals(self) -> Tensors | None:
@@ -84,21 +88,19 @@ class WholeBatchLoss(TwoPassLoss):
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        update: Update | None,
-        repeats: bool,
-        sample: tuple[Batch, Outputs],
-        rows: int,
-        even: bool,
+        self, objective: Objective, update: Update | None, repeats: bool, sample: tuple[Batch, Outputs], sizes: Batching
     ) -> None:
-        """`update` is None in evaluation. `even` tells that every batch has all `rows` examples."""
+        """`update` is None in evaluation."""
         super().__init__(objective, update is not None, repeats)
-        self._update, self._rows, self._even, (batch, outputs) = update, rows, even, sample
-        self.suits_xla = even  # Else the shapes in `settle` depend on a value.
+        self._update = update
+        self._rows = sizes.batch_size
+        self.suits_xla = self._even = not sizes.short_batch  # With a short batch, `settle` has shapes of any size.
+        batch, outputs = sample
 
         def room_for(tensor: tf.Tensor) -> tf.Variable:
-            return zero_variable((rows, *tensor.shape[1:]), tf.float32 if tensor.dtype.is_floating else tf.float64)
+            return zero_variable(
+                (self._rows, *tensor.shape[1:]), tf.float32 if tensor.dtype.is_floating else tf.float64
+            )
 
         batch = self._without_unread_inputs(batch)
         self._like = batch, outputs.tensors
@@ -107,15 +109,18 @@ class WholeBatchLoss(TwoPassLoss):
         self._outputs = {name: room_for(output) for name, output in outputs.tensors.items()}
         self._masks = {name: room_for(mask) for name, mask in masks.items() if mask is not None}
         self._penalties = [zero_variable() for _ in outputs.penalties]
-        self._examples, self._last_update = zero_variable(), zero_variable()
+        self._examples = zero_variable()
+        self._last_update = zero_variable()
         self._collected = (self._batch, self._outputs, self._masks, self._penalties, self._examples, self._last_update)
         self.variables = tf.nest.flatten(self._collected)
         # `settle` puts the gradients with respect to the outputs and the penalties in their place.
-        self._loss, self._head_losses = zero_variable(), {name: zero_variable() for name in objective.losses}
+        self._loss = zero_variable()
+        self._head_losses = {name: zero_variable() for name in objective.losses}
         self._activations: dict[str, Callable] = {}
 
     def look(self, batch: Batch, place: Place) -> None:
-        fraction, rows = fraction_of(batch, place.batch_size), rows_in_batch(batch, place)
+        fraction = fraction_of(batch, place.batch_size)
+        rows = rows_in_batch(batch, place)
         outputs = self.objective.forward(batch, self.training, fraction)
 
         def keep(variable: tf.Variable, values: tf.Tensor) -> None:
@@ -155,7 +160,8 @@ class WholeBatchLoss(TwoPassLoss):
             self._update.add([None if grad is None else tf.convert_to_tensor(grad) * scale for grad in of_weights])
 
     def __call__(self, batch: Batch, place: Place) -> Result:
-        fraction, rows = fraction_of(batch, place.batch_size), rows_in_batch(batch, place)
+        fraction = fraction_of(batch, place.batch_size)
+        rows = rows_in_batch(batch, place)
         with weighting_trackers(self.objective.model, fraction):
             outputs = self.objective.forward(batch, self.training, fraction)
         # A number whose gradient with respect to each output is the one that the whole batch's loss has.

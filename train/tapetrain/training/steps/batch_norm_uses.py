@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.runtime import keras, tf
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.kernels.fused_layers import fused_recurrent
@@ -31,11 +32,8 @@ def noting_batch_norms(layers: list[keras.Layer]) -> Iterator[list[tuple[keras.L
         with keras_compat.patched(layer, "synchronized", False):  # One replica is traced alone.
             return stock(inputs, mask)
 
-    with ExitStack() as stack:
-        for layer in training_batch_norms(layers):
-            stack.enter_context(
-                keras_compat.replacing_moments(layer, partial(note, layer, keras_compat.moments_of(layer)))
-            )
+    noting = {layer: partial(note, layer, keras_compat.moments_of(layer)) for layer in training_batch_norms(layers)}
+    with all_of(keras_compat.replacing_moments(layer, moments) for layer, moments in noting.items()):
         yield calls
 
 

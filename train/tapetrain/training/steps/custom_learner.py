@@ -30,11 +30,13 @@ _FORMS = {"named": "by name", "grouped": "as tuples of inputs and of labels", "f
 
 class CustomStepLearner(Learner):
     update: CustomUpdate
+    obstacle_to_exact_batch_norm = "the model has its own train_step"
 
     def __init__(
         self, program: Program, metrics: ModelMetrics, loader: Loader, devices: Devices, seed: int, tests: bool
     ) -> None:
-        self._caller, self._examples = step_caller_for(program, loader, "train_step"), loader.examples
+        self._caller = step_caller_for(program, loader, "train_step")
+        self._examples = loader.examples
         applies: list[Apply] = []
 
         def train(batch: Batch) -> dict[str, Any]:
@@ -57,13 +59,8 @@ class CustomStepLearner(Learner):
     def batch_norms(self) -> list[keras.Layer]:
         return self._batch_norms
 
-    @property
-    def obstacle_to_exact_batch_norm(self) -> str:
-        return "the model has its own train_step"
-
     def needs_full_batches(self, batching: Batching, training: bool) -> bool:
-        step = partial(self._caller.train, on_apply=lambda _: None) if training else self._caller.test
-        return takes_only_full_batches(partial(step, fraction=1.0), self.program, batching)
+        return takes_only_full_batches(partial(self.run_model, training=training), self.program, batching)
 
     def for_training(self, loader: Loader) -> Step:
         if loader.splits_batches:
@@ -71,13 +68,10 @@ class CustomStepLearner(Learner):
         return (SplitCustomStep if loader.splits_batches else AsWrittenStep)(self._caller, self.update, self.metrics)
 
     def run_model(self, batch: Batch, training: bool) -> None:
-        if training:
-            self._caller.train(batch, 1.0, on_apply=lambda _: None)
-        else:
-            self._caller.test(batch, 1.0)
+        _dry_run(self._caller, training, batch)
 
     def for_evaluation(self, loader: Loader) -> Step:
-        return CustomTestStep(self._caller, self.metrics, self.update.forward_state, self.devices, loader.batching)
+        return CustomTestStep(self._caller, self.metrics, self.update, loader.batching)
 
     def describe(self, loader: Loader) -> str:
         passes = len(self.update.applies) + 1
@@ -102,12 +96,13 @@ class CustomStepLearner(Learner):
 
 def step_caller_for(program: Program, loader: Loader, method: str) -> StepCaller:
     """Find by trial how the model's step takes its data, where there are several inputs or labels."""
-    format, calls = program.format, []
-    forms = list(_FORMS)[: 1 + (max(len(format.inputs), len(format.heads)) > 1) * (1 if format.heads else 2)]
+    forms = ["named"]
+    if max(len(program.format.inputs), len(program.format.heads)) > 1:
+        forms += ["grouped"] if program.format.heads else ["grouped", "flat"]
+    calls = []
     for form in forms:
         caller = StepCaller(program.model, partial(_packed, program, form))
-        step = partial(caller.train, on_apply=lambda _: None) if method == "train_step" else caller.test
-        calls.append(partial(step, fraction=1.0))
+        calls.append(partial(_dry_run, caller, method == "train_step"))
         try:
             with blaming(f"The model's {method} cannot run on a batch"):
                 trace(calls[-1], program, loader.only_size)  # Also builds its layers, metrics and optimizers.
@@ -116,34 +111,40 @@ def step_caller_for(program: Program, loader: Loader, method: str) -> StepCaller
             failure = error
     if any(takes_only_full_batches(call, program, loader.batching) for call in calls):
         raise short_batch_refusal(loader.batching, "train")
-    tried = f" It was given its arrays {', then '.join(_FORMS[form] for form in forms)}." * (len(forms) > 1)
+    tried = f" It was given its arrays {', then '.join(_FORMS[form] for form in forms)}." if len(forms) > 1 else ""
     message = f"{str(failure).rstrip('.')}.{tried} {loader.examples.missing_labels or ''}"
     raise InputError(message.strip()) from failure.__cause__
 
 
 def find_test_logs(caller: StepCaller, program: Program, metrics: ModelMetrics, loader: Loader) -> None:
     with blaming("There is validation or test data, but the model's test_step cannot run on a batch"):
-        trace(lambda batch: caller.test(batch, 1.0), program, loader.only_size)
-        metrics.test = _traced_logs(lambda batch: caller.test(batch, 1.0), program, metrics, loader)[1]
+        test = partial(_dry_run, caller, False)
+        trace(test, program, loader.only_size)
+        metrics.test = _traced_logs(test, program, metrics, loader)[1]
+
+
+def _dry_run(caller: StepCaller, training: bool, batch: Batch) -> dict[str, Any]:
+    """Call the model's own step on a whole batch, and apply none of its updates."""
+    return caller.train(batch, 1.0, on_apply=lambda _: None) if training else caller.test(batch, 1.0)
 
 
 def _packed(program: Program, form: str, batch: Batch, training: bool) -> Any:
     """Pack a batch as `fit` passes it to a step: `x`, `(x, y)` or `(x, y, sample_weight)`."""
 
     def plain(arrays: dict[str, tf.Tensor]) -> Any:
-        return (
-            next(iter(arrays.values())) if len(arrays) == 1 else arrays if form == "named" else tuple(arrays.values())
-        )
+        if len(arrays) == 1:
+            return next(iter(arrays.values()))
+        return arrays if form == "named" else tuple(arrays.values())
 
     if form == "flat":  # As from a zipped dataset of several views.
         return tuple(batch.inputs.values())
-    network, weights = program.network, program.weights(batch, training)
+    network = program.network
     x = network.packed_inputs(batch.inputs) if network else plain(batch.inputs)
     if network and program.outputs:
         y = network.packed_labels(batch.labels)
     else:
         y = plain(batch.labels) if batch.labels else None
-    if weights is not None:
+    if (weights := program.weights(batch, training)) is not None:
         return x, y, weights
     return (x, y) if y is not None else (x,) if isinstance(x, tuple | list) else x
 
@@ -151,7 +152,8 @@ def _packed(program: Program, form: str, batch: Batch, training: bool) -> Any:
 def _traced_logs(
     step: Callable[[Batch], dict], program: Program, metrics: ModelMetrics, loader: Loader
 ) -> tuple[Any, Logs]:
-    known, found = {id(metric) for metric in metrics.metrics}, []
+    known = {id(metric) for metric in metrics.metrics}
+    found = []
     metrics.metrics += [metric for metric in keras_compat.metrics_of(program.model) if id(metric) not in known]
     traced = trace(lambda batch: found.append(metrics.logs_of(lambda: step(batch))), program, loader.only_size)
     logs, returned = found[-1]

@@ -12,27 +12,27 @@ from tapetrain.data.streaming.packs import Place
 from tapetrain.metrics.model_metrics import Logs, ModelMetrics
 from tapetrain.program.objective import fraction_of
 from tapetrain.program.overrides import Apply, StepCaller
-from tapetrain.training.devices import Devices, sum_over_replicas
+from tapetrain.training.devices import sum_over_replicas
 from tapetrain.training.steps.custom_update import CustomUpdate
 from tapetrain.training.steps.evaluation import EvaluationStep
-from tapetrain.training.steps.forward_state import ForwardState
 from tapetrain.training.steps.step import Step, copy_of, set_to_zero, zero_variable
+from tapetrain.training.steps.update import Update
 
 
 class ReturnedValues:
     """The logs that a step returns and that no metric tracks. Each is logged as its value for the last batch."""
 
     def __init__(self, metrics: ModelMetrics, logs: Logs, summed: Collection[str]) -> None:
-        self._metrics, self._summed = metrics, summed
+        self._metrics = metrics
+        self._summed = summed
         self._latest = {name: source for name, source in logs.sources.items() if not isinstance(source, tuple)}
         self._running = {name: zero_variable() for name in self._latest}
 
     def add(self, step: Callable[[], dict[str, Any]], fraction: tf.Tensor) -> None:
         values = self._metrics.logs_of(step)[1]
         for name, total in self._running.items():
-            total.assign_add(
-                tf.reduce_mean(tf.cast(values[name], tf.float32)) * (1.0 if name in self._summed else fraction)
-            )
+            weight = 1.0 if name in self._summed else fraction
+            total.assign_add(tf.reduce_mean(tf.cast(values[name], tf.float32)) * weight)
 
     def end_step(self) -> None:
         for name, total in self._running.items():
@@ -49,13 +49,16 @@ class AsWrittenStep(Step):
     scored_pass = -1  # Its results are in the model's own metrics.
 
     def __init__(self, caller: StepCaller, update: CustomUpdate, metrics: ModelMetrics) -> None:
-        self.caller, self.update = caller, update
+        self.caller = caller
+        self.update = update
         self.returned = ReturnedValues(metrics, metrics.train, caller.sums.logs)
-        self.devices, self.forward_state = update.devices, update.forward_state
+        self.devices = update.devices
+        self.forward_state = update.forward_state
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> None:
         self.forward_state.seed(place.step, place.number)
-        graph, calls = tf.compat.v1.get_default_graph(), iter(range(len(self.update.applies)))
+        graph = tf.compat.v1.get_default_graph()
+        calls = iter(range(len(self.update.applies)))
 
         def on_apply(apply: Apply) -> None:
             index = next(calls)
@@ -101,7 +104,8 @@ class SplitCustomStep(AsWrittenStep):
         self._moved = [zero_variable(variable.shape) for variable in update.touched]
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> None:
-        fraction, calls = fraction_of(batch, place.batch_size), iter(range(self.passes))
+        fraction = fraction_of(batch, place.batch_size)
+        calls = iter(range(self.passes))
         self.forward_state.seed(place.step, place.number)
         for variable in self.update.touched:
             variable.assign(self.update.kept(variable))
@@ -142,14 +146,15 @@ class SplitCustomStep(AsWrittenStep):
         return [latest.get(id(variable), self.update.kept(variable)) for variable in self.update.touched]
 
     def _settle(self, index: int) -> None:
-        starts, movements = self._before_call(index), sum_over_replicas(self._moved)
-        for variable, start, moved in zip(self.update.touched, starts, movements, strict=True):
+        movements = sum_over_replicas(self._moved)
+        for variable, start, moved in zip(self.update.touched, self._before_call(index), movements, strict=True):
             variable.assign(start + tf.cast(moved if variable.dtype.is_floating else tf.round(moved), variable.dtype))
         set_to_zero(self._moved)
 
     def _apply_sums(self, index: int) -> None:
         self._settle(index)
-        apply, gradients = self.update.applies[index], sum_over_replicas(self._sums[index])
+        apply = self.update.applies[index]
+        gradients = sum_over_replicas(self._sums[index])
         self.update.note_gradients(index, gradients)
         apply.optimizer.apply(gradients, apply.variables)
         for variable, value in self._after[index]:
@@ -161,15 +166,11 @@ class CustomTestStep(EvaluationStep):
     scored_pass = -1
 
     def __init__(
-        self,
-        caller: StepCaller,
-        metrics: ModelMetrics,
-        forward_state: ForwardState,
-        devices: Devices,
-        batching: Batching,
+        self, caller: StepCaller, metrics: ModelMetrics, update: Update | CustomUpdate, batching: Batching
     ) -> None:
-        super().__init__(self._test, forward_state, devices, batching)
-        self._caller, self._returned = caller, ReturnedValues(metrics, metrics.test, caller.sums.logs)
+        super().__init__(self._test, update, batching)
+        self._caller = caller
+        self._returned = ReturnedValues(metrics, metrics.test, caller.sums.logs)
 
     def apply(self) -> tf.Tensor:
         self._devices.run(self._returned.end_step)

@@ -1,5 +1,6 @@
 """The state that a model's own `train_step` changes, with a copy to go back to."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tapetrain import keras_compat
@@ -25,11 +26,14 @@ class CustomUpdate:
         devices: Devices,
         seed: int,
     ) -> None:
-        self.applies, self.applies_conditionally, self.devices = applies, applies_conditionally, devices
+        self.applies = applies
+        self.applies_conditionally = applies_conditionally
+        self.devices = devices
         self.optimizers = list({id(apply.optimizer): apply.optimizer for apply in applies}.values())
         self.forward_state = ForwardState(model, seed, devices.replicas, metrics.variables)
         self.scales_loss = any(isinstance(apply.optimizer, keras.optimizers.LossScaleOptimizer) for apply in applies)
-        self._weights, self._metrics = model.weights, metrics.variables
+        self._weights = model.weights
+        self._metrics = metrics.variables
         self._trained = [plain(variable) for apply in applies for variable in apply.variables]
         of_optimizers = [plain(variable) for optimizer in self.optimizers for variable in optimizer.variables]
         seeds = [state.value for state in keras_compat.seed_states(keras_compat.all_layers(model))]
@@ -40,6 +44,12 @@ class CustomUpdate:
         changing = {id(variable): variable for variable in (*self.touched, *of_optimizers, *self._metrics)}
         self._kept = {key: (variable, copy_of(variable)) for key, variable in changing.items()}
         self._norms = [zero_variable([len(apply.variables)]) for apply in applies]
+
+    def tracing(self, *_: object) -> AbstractContextManager[None]:
+        """The model's own step sums and applies its gradients, so unlike `Update`, this has nothing to set up."""
+        return nullcontext()
+
+    reading_rows = tracing
 
     def saved_variables(self) -> dict[str, list[Any]]:
         return {

@@ -8,20 +8,18 @@ from tapetrain.base.runtime import tf
 from tapetrain.data.streaming.batching import Batching
 from tapetrain.data.streaming.packs import Place
 from tapetrain.program.objective import Result
-from tapetrain.training.devices import Devices
-from tapetrain.training.steps.forward_state import ForwardState
+from tapetrain.training.steps.custom_update import CustomUpdate
 from tapetrain.training.steps.step import Step
+from tapetrain.training.steps.update import Update
 
 
 class EvaluationStep(Step):
     def __init__(
-        self,
-        loss: Callable[[Batch, Place], Result | None],
-        forward_state: ForwardState,
-        devices: Devices,
-        batching: Batching,
+        self, loss: Callable[[Batch, Place], Result | None], update: Update | CustomUpdate, batching: Batching
     ) -> None:
-        self.loss, self.forward_state, self._devices = loss, forward_state, devices
+        self.loss = loss
+        self.forward_state = update.forward_state
+        self._devices = update.devices
         self._batches = batching.steps_per_epoch
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> Result | None:

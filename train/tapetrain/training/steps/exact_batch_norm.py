@@ -7,12 +7,14 @@ With L uses of BatchNormalization, a step makes 2L + 1 passes over its micro-bat
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
@@ -34,18 +36,20 @@ class _Given(NamedTuple):
     inputs: tuple[tf.Tensor, ...] = ()  # The micro-batch's input, if it was kept.
 
 
+@dataclass(eq=False)
 class _Reached(BaseException):
     """Ends a trace at a use. Not an Exception, which Keras would catch and rewrite."""
 
-    def __init__(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> None:
-        self.inputs, self.mask = inputs, mask
+    inputs: tf.Tensor
+    mask: tf.Tensor | None
 
 
 class _Use:
     """One call of a layer; a shared layer has several, each with statistics of its own."""
 
     def __init__(self, layer: keras.Layer) -> None:
-        self.layer, self.axes = layer, keras_compat.reduction_axes(layer)
+        self.layer = layer
+        self.axes = keras_compat.reduction_axes(layer)
         self.sums = [zero_variable(layer.moving_mean.shape) for _ in range(5)]
         self.count, self.mean, self.squares, self.mean_gradient, self.variance_gradient = self.sums
 
@@ -55,7 +59,8 @@ class _Use:
     def gather(self, reached: _Reached) -> None:
         # Merging means and squared offsets loses nothing to a large mean, as raw sums of squares would.
         count, mean, variance = normalization.moments(self.layer, reached.inputs, reached.mask)
-        shift, weight = mean - self.mean, tf.math.divide_no_nan(count, self.count + count)
+        shift = mean - self.mean
+        weight = tf.math.divide_no_nan(count, self.count + count)
         self.squares.assign_add(variance * count + shift**2 * self.count * weight)
         self.mean.assign_add(shift * weight)
         self.count.assign_add(count)
@@ -86,9 +91,11 @@ class ExactBatchNormStep(PlainStep):
     def __init__(self, loss: BatchLoss, update: Update, layers: list[keras.Layer]) -> None:
         """`layers` has the layer of each use, in order."""
         super().__init__(loss, update)
-        self.network, self.layers = loss.objective.network, list(dict.fromkeys(layers))
+        self.network = loss.objective.network
+        self.layers = list(dict.fromkeys(layers))
         self.uses = [_Use(layer) for layer in layers]
-        self.passes, self.scored_pass = 2 * len(self.uses) + 1, len(self.uses)
+        self.passes = 2 * len(self.uses) + 1
+        self.scored_pass = len(self.uses)
 
     def accumulate(self, batch: Batch, place: Place, pass_index: int) -> Result | None:
         rows = rows_in_batch(batch, place)
@@ -167,10 +174,10 @@ class ExactBatchNormStep(PlainStep):
 
     def _run_up_to(self, batch: Batch, given: list[_Given]) -> _Reached:
         """Run the model until the first use that is given nothing. Trackers in its layers count in no such pass."""
+        metrics = keras_compat.metrics_of(self.network.model)
+        muted = all_of(keras_compat.patched(metric, "update_state", lambda *_, **__: None) for metric in metrics)
         try:
-            with self._normalising_with(given), ExitStack() as stack:
-                for metric in keras_compat.metrics_of(self.network.model):
-                    stack.enter_context(keras_compat.patched(metric, "update_state", lambda *_, **__: None))
+            with self._normalising_with(given), muted:
                 self.network(batch.inputs, training=True)
         except _Reached as reached:
             return reached
@@ -178,8 +185,7 @@ class ExactBatchNormStep(PlainStep):
             "Exact BatchNormalization needs a model that calls the same layers every time. Set batch_norm=micro."
         )
 
-    @contextmanager
-    def _normalising_with(self, given: list[_Given]) -> Iterator[None]:
+    def _normalising_with(self, given: list[_Given]) -> AbstractContextManager[None]:
         calls = count()
 
         def moments(inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
@@ -187,10 +193,7 @@ class ExactBatchNormStep(PlainStep):
                 return given[index].mean, given[index].variance
             raise _Reached(inputs, mask)
 
-        with ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(keras_compat.replacing_moments(layer, moments))
-            yield
+        return all_of(keras_compat.replacing_moments(layer, moments) for layer in self.layers)
 
 
 class KeptInputsStep(ExactBatchNormStep):
@@ -224,15 +227,12 @@ class KeptInputsStep(ExactBatchNormStep):
             if (gradient := of_given.inputs[0]) is not None:
                 total.scatter_add(tf.IndexedSlices(tf.convert_to_tensor(gradient), rows))
 
-    @contextmanager
-    def _normalising_with(self, given: list[_Given]) -> Iterator[None]:
+    def _normalising_with(self, given: list[_Given]) -> AbstractContextManager[None]:
         kept = (use.inputs[0] for use in given)
 
         def call(stock: Callable[..., tf.Tensor], inputs: tf.Tensor, training: Any = None, mask: Any = None) -> Any:
             inputs = tf.ensure_shape(next(kept, inputs), inputs.shape) if training else inputs
             return stock(inputs, training=training, mask=mask)
 
-        with super()._normalising_with(given), ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(keras_compat.patched(layer, "call", partial(call, layer.call)))
-            yield
+        reading_kept = [keras_compat.patched(layer, "call", partial(call, layer.call)) for layer in self.layers]
+        return all_of([super()._normalising_with(given), *reading_kept])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,10 @@ class Learner(ABC):
     """Chooses a program's steps for each way of splitting its batch, and holds the variables that they change."""
 
     def __init__(self, program: Program, update: Update | CustomUpdate, metrics: ModelMetrics) -> None:
-        self.program, self.update, self.metrics, self.devices = program, update, metrics, update.devices
+        self.program = program
+        self.update = update
+        self.metrics = metrics
+        self.devices = update.devices
         self._optimizer = program.model.optimizer
         self.layers = keras_compat.all_layers(program.model)
         self._optimizers = [unwrapped(optimizer) for optimizer in update.optimizers]
@@ -70,19 +73,6 @@ class Learner(ABC):
     def training_behaviour(self) -> list[float]:
         """Numbers that change if the training code does, such as the gradients' norms for a few examples."""
 
-    def tracing_training(
-        self, accumulates: bool, xla: bool, one_shape: Batching | None
-    ) -> AbstractContextManager[None]:
-        """The context to trace a training step in. Without `accumulates`, gradient and update share a graph.
-
-        `one_shape` is the batching, if a full batch's micro-batches are all alike.
-        """
-        return nullcontext()
-
-    def tracing_model(self) -> AbstractContextManager[None]:
-        """The context to trace any step in, for training or for evaluation."""
-        return nullcontext()
-
     def check_traced(self) -> None:  # noqa: B027
         """Warn or raise about faults that tracing the training step has shown."""
 
@@ -95,11 +85,9 @@ class Learner(ABC):
         """Whether the devices add those statistics up within one pass."""
         return False
 
-    @contextmanager
-    def optimizer_attached(self) -> Iterator[None]:
+    def optimizer_attached(self) -> AbstractContextManager[None]:
         """Set `model.optimizer` to the optimizer that trains, where callbacks and the model's code look for it."""
-        with keras_compat.with_optimizer(self.program.model, self._optimizer):
-            yield
+        return keras_compat.with_optimizer(self.program.model, self._optimizer)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -151,5 +139,6 @@ class Learner(ABC):
         try:
             yield
         finally:
-            for variable, value in self._fresh if self.program.follows_fit else ():
-                variable.assign(tf.zeros(variable.shape, variable.dtype) if value is None else value)
+            if self.program.follows_fit:
+                for variable, value in self._fresh:
+                    variable.assign(tf.zeros(variable.shape, variable.dtype) if value is None else value)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TypeAlias
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.runtime import keras, tf
 from tapetrain.training.devices import own_copy, rows_of_all_replicas
 
@@ -87,8 +88,7 @@ def applying(optimizer: keras.Optimizer, gradients: Iterable[Gradient]) -> Itera
         yield dense
 
 
-@contextmanager
-def reading_rows(variables: Sequence[keras.Variable]) -> Iterator[None]:
+def reading_rows(variables: Sequence[keras.Variable]) -> AbstractContextManager[None]:
     """Make `tf.gather` read only the rows that it needs.
 
     Keras reads a whole table first, and TensorFlow copies a variable on each read once it has been updated by rows.
@@ -97,7 +97,5 @@ def reading_rows(variables: Sequence[keras.Variable]) -> Iterator[None]:
     def read(variable: keras.Variable, rows: tf.Tensor, name: str | None = None) -> tf.Tensor:
         return tf.gather(own_copy(variable.value), rows, name=name)
 
-    with ExitStack() as stack:
-        for variable in (table for table in variables if isinstance(table, keras.Variable)):
-            stack.enter_context(keras_compat.patched(variable, "sparse_read", partial(read, variable), exists=False))
-        yield
+    tables = [variable for variable in variables if isinstance(variable, keras.Variable)]
+    return all_of(keras_compat.patched(table, "sparse_read", partial(read, table), exists=False) for table in tables)

@@ -1,10 +1,11 @@
 """Exact BatchNormalization in one pass, for a batch that is one micro-batch on each of a host's devices."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.runtime import keras, tf
 from tapetrain.kernels import normalization
 from tapetrain.program.objective import Objective
@@ -29,14 +30,10 @@ class SyncedBatchNormStep(PlainStep):
         super().__init__(loss, update)
         self._layers = layers
 
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            # Each replica weights the trackers too, and they do not stop in the order that would restore them.
-            stack.enter_context(weighting_trackers(self.loss.objective.model, 1.0))
-            for layer in self._layers:
-                stack.enter_context(keras_compat.replacing_moments(layer, partial(_moments_of_all_replicas, layer)))
-            yield
+    def tracing(self) -> AbstractContextManager[None]:
+        synced = [keras_compat.replacing_moments(it, partial(_moments_of_all_replicas, it)) for it in self._layers]
+        # Each replica weights the trackers too, and they do not stop in the order that would restore them.
+        return all_of([weighting_trackers(self.loss.objective.model, 1.0), *synced])
 
 
 def _moments_of_all_replicas(

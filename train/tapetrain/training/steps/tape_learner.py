@@ -1,7 +1,6 @@
 """The learner for a model with no train_step of its own. Its steps give the whole batch's update under any split."""
 
 import math
-from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
 from tapetrain.base import console
@@ -51,11 +50,12 @@ class TapeLearner(Learner):
     ) -> None:
         super().__init__(program, update, metrics)
         assert program.objective
-        self._objective, self._test_caller, self._examples = program.objective, test_caller, loader.examples
-        self._scope, self._repeats = settings.loss_scope, settings.updates_per_batch > 1
-        self._batch_norm, self._xla = settings.batch_norm, settings.xla
+        self._objective = program.objective
+        self._test_caller = test_caller
+        self._examples = loader.examples
+        self._settings = settings
         # Refuse an unsuitable model now, since running out of memory may split the batch later.
-        if self._batch_norm == "exact" and self._uses.obstacle:
+        if self._settings.batch_norm == "exact" and self._uses.obstacle:
             raise InputError(f"batch_norm=exact is not possible: {self._uses.obstacle}. Leave it out.")
 
     @property
@@ -69,12 +69,13 @@ class TapeLearner(Learner):
 
     @property
     def normalises_exactly(self) -> bool:
-        if self._batch_norm == "auto":
+        if self._settings.batch_norm == "auto":
             return 0 < len(self.batch_norms) <= MOST_EXACT_BATCH_NORMS and not self.obstacle_to_exact_batch_norm
-        return self._batch_norm == "exact" and bool(self.batch_norms)
+        return self._settings.batch_norm == "exact" and bool(self.batch_norms)
 
     def syncs_batch_norm(self, loader: Loader) -> bool:
-        if not execution.syncs_batch_norm(self.devices.hardware, loader.batching, self.devices.on_one_host, self._xla):
+        devices = self.devices
+        if not execution.syncs_batch_norm(devices.hardware, loader.batching, devices.on_one_host, self._settings.xla):
             return False
         takes_a_first_pass = self._why_outputs_are_kept(loader) or self._counted(training=True)
         return not (loader.splits_by_shape or takes_a_first_pass) and can_sync(self._objective)
@@ -106,15 +107,14 @@ class TapeLearner(Learner):
             self._objective.forward(batch, training)
 
     def for_evaluation(self, loader: Loader) -> Step:
-        state = self.update.forward_state
         if self._test_caller:
-            return CustomTestStep(self._test_caller, self.metrics, state, self.devices, loader.batching)
+            return CustomTestStep(self._test_caller, self.metrics, self.update, loader.batching)
         loss = self._loss(loader, training=False)
-        step = EvaluationStep(loss, state, self.devices, loader.batching)
+        step = EvaluationStep(loss, self.update, loader.batching)
         return TwoPassStep(step, loss, self.devices) if isinstance(loss, TwoPassLoss) else step
 
     def describe(self, loader: Loader) -> str | None:
-        if loader.splits_batches and self._scope == "example" and self._effects.loss_couples:
+        if loader.splits_batches and self._settings.loss_scope == "example" and self._effects.loss_couples:
             return "the loss compares examples, but under loss_scope=example it sees each micro-batch alone"
         if reason := self._why_outputs_are_kept(loader):
             return f"{reason}, so a step takes a second pass; loss_scope overrides that"
@@ -125,8 +125,9 @@ class TapeLearner(Learner):
     def inexact_because(self, loader: Loader) -> list[str]:
         if not loader.splits_batches:
             return []
-        causes, kept = list(self._effects.incurable), self._why_outputs_are_kept(loader)
-        if self._effects.loss_couples and not kept and self._scope != "example":
+        causes = list(self._effects.incurable)
+        kept = self._why_outputs_are_kept(loader)
+        if self._effects.loss_couples and not kept and self._settings.loss_scope != "example":
             causes.append("the loss needs the whole batch, but its outputs differ in size and cannot be kept")
         if kept and self._effects.unseeded:
             causes.append(f"the second pass cannot repeat {self._effects.unseeded[0]}; use keras.random")
@@ -139,14 +140,6 @@ class TapeLearner(Learner):
         gradients = tape.gradient(loss, self.update.variables, unconnected_gradients="zero")
         return [float(loss), *(float(sparse.norm(tf.convert_to_tensor(gradient))) for gradient in gradients)]
 
-    def tracing_training(
-        self, accumulates: bool, xla: bool, one_shape: Batching | None
-    ) -> AbstractContextManager[None]:
-        return self.update.tracing(accumulates, xla, one_shape)
-
-    def tracing_model(self) -> AbstractContextManager[None]:
-        return self.update.reading_rows()
-
     def check_traced(self) -> None:
         update = self.update
         if not update.reached:
@@ -157,28 +150,27 @@ class TapeLearner(Learner):
             )
 
     def _loss(self, loader: Loader, training: bool) -> BatchLoss:
-        repeats, batching = self._repeats and training, loader.batching
+        repeats = training and self._settings.updates_per_batch > 1
         if loader.splits_batches:
             self._objective.summed_penalties = self._effects.summed_penalties
         if self._why_outputs_are_kept(loader):
             batch, outputs = self._sample
             # Validation and test data may have weights of another shape.
             batch = batch._replace(weights=tf.zeros((1, *loader.format.weights_shape)))
-            even = not batching.short_batch
             update = self.update if training else None
-            return WholeBatchLoss(self._objective, update, repeats, (batch, outputs), batching.batch_size, even)
+            return WholeBatchLoss(self._objective, update, repeats, (batch, outputs), loader.batching)
         if loader.splits_batches and (counted := self._counted(training)):
             return CountedLoss(self._objective, training, repeats, counted)
         return BatchLoss(self._objective, training, repeats)
 
     def _why_outputs_are_kept(self, loader: Loader) -> str | None:
-        if not loader.splits_batches or self._scope == "example":
+        if not loader.splits_batches or self._settings.loss_scope == "example":
             return None
-        if self._scope == "auto" and self._is_known_to_add_up:
+        if self._settings.loss_scope == "auto" and self._is_known_to_add_up:
             return None
         size = self._kept_bytes(loader)
-        if self._scope == "batch" or self._effects.loss_couples:
-            if size is None and self._scope == "batch":
+        if self._settings.loss_scope == "batch" or self._effects.loss_couples:
+            if size is None and self._settings.loss_scope == "batch":
                 raise InputError("loss_scope=batch needs outputs and labels of one size, and these examples differ.")
             if size is not None and size > MOST_KEPT_BYTES:
                 raise InputError(
@@ -194,7 +186,8 @@ class TapeLearner(Learner):
 
     def _kept_bytes(self, loader: Loader) -> int | None:
         """The size of what a first pass would keep of one batch. None if the examples' sizes vary."""
-        examples, network = loader.examples, self._objective.network
+        examples = loader.examples
+        network = self._objective.network
         columns = [*examples.labels.values(), *(examples.inputs.values() if self._objective.reads_inputs else ())]
         if examples.ragged and (any(column.ragged for column in columns) or network.outputs_vary):
             return None

@@ -25,7 +25,10 @@ class Update:
     def __init__(
         self, model: keras.Model, optimizer: keras.Optimizer, devices: Devices, seed: int, metrics: list[tf.Variable]
     ) -> None:
-        self.optimizer, self.optimizers, self.devices, self._model = optimizer, [optimizer], devices, model
+        self.optimizer = optimizer
+        self.optimizers = [optimizer]
+        self.devices = devices
+        self._model = model
         self.variables = model.trainable_variables
         if not self.variables:
             raise InputError("The model has no trainable variable. Unfreeze a layer.")
@@ -43,7 +46,10 @@ class Update:
 
     @contextmanager
     def tracing(self, accumulates: bool, xla: bool, one_shape: Batching | None) -> Iterator[None]:
-        """The context to trace a training step in: see `Learner.tracing_training`."""
+        """The context to trace a training step in. Without `accumulates`, gradient and update share a graph.
+
+        `one_shape` is the batching, if a full batch's micro-batches are all alike.
+        """
         self.sums = self._running_sums if accumulates else [OnlyGradient() for _ in self.variables]
         self._may_stay_sparse = not (xla and accumulates) or bool(one_shape)  # XLA needs to know the number of rows.
         if xla and accumulates and one_shape:
