@@ -7,7 +7,7 @@ from support import assert_identical, started, table, trained, weights_of
 from tapetrain.base.errors import InputError
 from tapetrain.builtin import families
 from tapetrain.builtin.family import Family, Features, layers
-from tapetrain.builtin.tabular import Table
+from tapetrain.builtin.tabular import TabularEnsemble
 from tapetrain.settings import Count, parse_settings
 
 
@@ -65,5 +65,5 @@ def test_a_run_resumes_with_its_own_model_after_the_family_has_changed(monkeypat
     job = {"batch_size": 8, "lr_schedule": "constant"}
     expected = weights_of(trained(None, table(), epochs=2, **job))
     trained(None, table(), checkpoints="c", **job)
-    monkeypatch.setattr(Table, "features", lambda self, x, request: Features(x))
+    monkeypatch.setattr(TabularEnsemble, "features", lambda self, x, request: Features(x))
     assert_identical(weights_of(trained(None, table(), checkpoints="c", epochs=2, **job)), expected)

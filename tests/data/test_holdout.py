@@ -256,10 +256,9 @@ def test_scoring_on_the_training_data_is_refused(split, how):
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
-@pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("x", [np.ones((24, 2)), table(24)["X"]])
-def test_only_allow_overlap_lets_the_training_data_validate(x):
-    path = save("train.npz", X=x, y=np.arange(24) % 2)
+def test_only_allow_overlap_lets_the_training_data_validate(x, write):
+    write(path := "train.npz", X=x, y=np.arange(24) % 2)
     with pytest.raises(InputError, match=r"is the training data.*allow_overlap=true"):
         prepared(path, path)
     assert len(prepared(path, path, allow_overlap=True).splits["validation"]) == 24

@@ -118,7 +118,7 @@ def test_a_damaged_series_is_found_though_no_window_reaches_its_end(from_disk):
     ("arrays", "settings", "message"),
     [
         (series(5), {"window": 5, "horizon": 1}, "needs 6 rows, but train.npz has 5"),
-        (series(12), {"window": 8, "validation_split": 0.2}, "leaves one side empty"),
+        (series(12), {"window": 8, "validation_split": 0.2}, "leaves one split empty"),
         ({"X": objects([np.ones((2, 1)), np.ones((3, 1))]), "y": [0, 1]}, {"window": 2}, "a file of its own"),
         ({"X": np.ones((9, 2))}, {"window": 2}, r"To forecast a series, name it or a column of it, as in X\[:, 0\]"),
         ({"X": np.ones(9)}, {"window": 2}, "name the series itself, and set horizon"),

@@ -272,7 +272,7 @@ def test_a_backup_on_the_device_is_what_running_out_of_memory_goes_back_to(monke
     monkeypatch.setattr("tapetrain.training.checkpointing._TIME_FOR_BACKUPS", 1e-12)
     with planning_for(H100):
         run = trained("mlp", table(48), model_dropout=0, **JOB)
-    assert run.backs_up_on_device and run.runner.batching.micro_batch_size == 6
+    assert run.copies_stay_on_device and run.runner.batching.micro_batch_size == 6
     assert_identical(weights_of(run), weights_of(expected))
 
 

@@ -80,6 +80,8 @@ def _input_beside(source: Source, labels: tuple[str, ...], windowed: bool) -> st
     found = [key for key in source.arrays if key.lower() in INPUT_NAMES and not _names_columns(source, key)]
     if len(found) > 1:
         found = [key for key in found if source.arrays[key].members[0].dtype.kind not in "SU"] or found
+    if not found and any(key.lower() in LABEL_NAMES for key in source.arrays):  # Numbered members can only be examples.
+        found = [key for key, array in source.arrays.items() if array.numbers and key.lower() not in LABEL_NAMES]
     if not found and labels and len(source.arrays) == 1:
         found = list(source.arrays)
     # An autoencoder or a forecast has its labels in the input.
