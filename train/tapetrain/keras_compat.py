@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+from tapetrain.base.contexts import all_of
 from tapetrain.base.errors import JobError
 from tapetrain.base.runtime import keras, tf
 
@@ -254,13 +255,9 @@ def replacing_time_loop(layer: keras.layers.RNN, loop: Callable) -> AbstractCont
     return patched(layer, "inner_loop", loop)
 
 
-@contextmanager
-def replacing_cudnn_loops(loop: Callable) -> Iterator[None]:
+def replacing_cudnn_loops(loop: Callable) -> AbstractContextManager[None]:
     """`loop(layer, sequences, initial_state, mask, training)` stands in for that of every LSTM and GRU."""
-    with ExitStack() as stack:
-        for kind in _STOCK_TIME_LOOPS:
-            stack.enter_context(mock.patch.object(kind, "inner_loop", loop))
-        yield
+    return all_of(mock.patch.object(kind, "inner_loop", loop) for kind in _STOCK_TIME_LOOPS)
 
 
 @contextmanager

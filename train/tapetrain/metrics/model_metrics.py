@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.runtime import keras, tf
 from tapetrain.metrics.scores import direction_by_name
 
@@ -116,9 +117,7 @@ class ModelMetrics:
 
             return note
 
-        with ExitStack() as stack:
-            for metric in self.metrics:
-                stack.enter_context(keras_compat.patched(metric, "result", noting(metric, metric.result)))
+        with all_of(keras_compat.patched(metric, "result", noting(metric, metric.result)) for metric in self.metrics):
             yield results
 
 

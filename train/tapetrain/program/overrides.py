@@ -1,12 +1,13 @@
 """Call a model's own `train_step` or `test_step` as `fit` does, and catch the updates that it asks for."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 from tapetrain import keras_compat
+from tapetrain.base.contexts import all_of
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
 
@@ -52,10 +53,9 @@ class StepCaller:
             return dict(method(data) or {})
 
 
-@contextmanager
 def weighting_trackers(
     model: keras.Model, fraction: tf.Tensor | float, of_sums: Collection[int] = ()
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Weight a single number given to one of the model's Mean metrics by the micro-batch's share of the batch."""
 
     def update_state(tracker: keras.metrics.Mean, values: Any, sample_weight: Any = None) -> None:
@@ -64,10 +64,8 @@ def weighting_trackers(
         one_number = sample_weight is None and not tf.convert_to_tensor(values).shape.rank
         keras.metrics.Mean.update_state(tracker, values, fraction if one_number else sample_weight)
 
-    with ExitStack() as stack:
-        for metric in mean_trackers(model):
-            stack.enter_context(keras_compat.patched(metric, "update_state", partial(update_state, metric)))
-        yield
+    trackers = mean_trackers(model)
+    return all_of(keras_compat.patched(metric, "update_state", partial(update_state, metric)) for metric in trackers)
 
 
 def mean_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
@@ -86,8 +84,7 @@ def inlining() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-@contextmanager
-def _catching_applies(on_apply: Callable[[Apply], None]) -> Iterator[None]:
+def _catching_applies(on_apply: Callable[[Apply], None]) -> AbstractContextManager[None]:
     running: list[keras.Optimizer] = []  # An optimizer that wraps another calls that one's `apply` too.
 
     def catching(original: Callable[..., None]) -> Callable[..., None]:
@@ -111,11 +108,8 @@ def _catching_applies(on_apply: Callable[[Apply], None]) -> Iterator[None]:
 
         return apply
 
-    with ExitStack() as stack:
-        for kind in _with_subclasses(keras.Optimizer):
-            if kind is keras.Optimizer or "apply" in vars(kind):
-                stack.enter_context(mock.patch.object(kind, "apply", catching(kind.apply)))
-        yield
+    kinds = [kind for kind in _with_subclasses(keras.Optimizer) if kind is keras.Optimizer or "apply" in vars(kind)]
+    return all_of(mock.patch.object(kind, "apply", catching(kind.apply)) for kind in kinds)
 
 
 def _with_subclasses(kind: Any) -> list[Any]:

@@ -60,7 +60,7 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
         idle.append(reader)
 
     def as_fit_takes_it(inputs: dict, targets: dict, weights: tf.Tensor) -> tuple[Any, ...]:
-        plain = [next(iter(side.values())) if len(side) == 1 else side for side in (inputs, targets) if side]
+        plain = [next(iter(part.values())) if len(part) == 1 else part for part in (inputs, targets) if part]
         return (*plain, weights) if heads and (class_weights or data.train.weights) else tuple(plain)
 
     batches = read_ahead(generate, tuple(batch_spec(loader.format))[:3]).rebatch(batch_size, batching.drop_remainder)
