@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import command, fit, objects, prepared, save, started, table
 from tapetrain import InputError
 from tapetrain.base.channels import Channels, as_channel
-from tapetrain.checkpoints import migrations
+from tapetrain.checkpoints.migrations import version_2
 from tapetrain.data.holdout import trained
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.prepared import open_data
@@ -134,7 +134,7 @@ def test_series_that_are_too_short_go_whole_to_one_side_and_the_plan_counts_them
     data = prepared(arrays, window=6, label_keys="X", group_key="store", validation_split=0.2)
     kept, held = (set(values[:, 0] // 1000) for values in sides(data))
     assert kept & held == {0} and len(kept | held) == 21 and len(held) == 5
-    assert "20 series too short for both sides went whole to one" in data.findings.holdout.notes
+    assert "20 series too short for both splits went whole to one" in data.findings.holdout.notes
 
 
 def test_series_with_one_label_each_are_held_out_whole():
@@ -236,7 +236,7 @@ def test_auto_spares_long_series_only_from_500_on(count, held_out):
 
 
 def test_a_run_that_did_not_store_its_holdout_gets_the_rows_that_its_release_chose():
-    holdout = migrations.holdout(prepared(table(100)).train, 0.04, 0)
+    holdout = version_2._holdout(prepared(table(100)).train, 0.04, 0)
     assert holdout.held_rows.rows(np.arange(4)).tolist() == [2, 38, 50, 91]
 
 
