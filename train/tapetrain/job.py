@@ -80,6 +80,7 @@ def prepare(
         identity.check_same_settings(settings, cluster)  # Some defaults follow a host's storage.
         current = identity.DataIdentity.of(settings, opened.splits, code, source.name)
         data = start.load(replace(opened, settings=settings), current)
+        del opened  # It holds the columns as they were before staging.
         if not start.checkpoint:
             choices |= source.choose_settings(data, settings)
         with holding_the_model(), console.progress("Building the model"):

@@ -99,7 +99,8 @@ def _forecast(scorecard: Scorecard) -> Chart:
 
 def _settings(spelt: dict[str, str], given: dict[str, object]) -> list[tuple[str, str, bool]]:
     """Each setting's name, its value as a flag would spell it, and whether that differs from the default."""
-    return [(name, text, name not in TABLE or given[name] != TABLE[name].default) for name, text in spelt.items()]
+    defaults = {name: setting.default for name, setting in TABLE.items()} | {"shuffle": "rows", "check": "full"}
+    return [(name, text, name not in TABLE or given[name] != defaults[name]) for name, text in spelt.items()]
 
 
 def _number(value: float | None) -> str:
