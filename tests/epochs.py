@@ -58,12 +58,12 @@ def assert_resumes_exactly(path, monkeypatch, reference=None, **settings):
     monkeypatch.setattr(inner_loop, "CALL_SECONDS", 0)
     monkeypatch.setattr(checkpoint_files, "KEPT", 1000)
     unbroken = trained(data=path, checkpoints="kept", checkpoint_seconds=0, **settings)
-    kill_at = unbroken.state.steps * 3 // 4
+    kill_at = unbroken.trainer.state.steps * 3 // 4
     for file in unbroken.folder.path.glob("checkpoint-*"):
         if int(file.stem.partition("-")[2]) > kill_at:
             file.unlink()
     resumed = trained(data=path, checkpoints="kept", **settings)
-    assert unbroken.state.steps // 2 < resumed.resumed_from_step < unbroken.state.steps
+    assert unbroken.trainer.state.steps // 2 < resumed.resumed_from_step < unbroken.trainer.state.steps
     for expected in [unbroken, *([trained(**settings | reference)] if reference else ())]:
         assert_identical(weights_of(resumed), weights_of(expected))
-        assert without_times(resumed.state.history) == without_times(expected.state.history)
+        assert without_times(resumed.trainer.state.history) == without_times(expected.trainer.state.history)

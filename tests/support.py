@@ -68,16 +68,6 @@ def prepared(path="train.npz", validation=None, test=None, **settings):
     return open_data(channels, settings, model_source(settings).needs).load()
 
 
-class RunAndTrainer:
-    """Has the attributes of a run, and those of its trainer."""
-
-    def __init__(self, run):
-        self.run = run
-
-    def __getattr__(self, name):
-        return getattr(self.run if hasattr(self.run, name) else self.run.trainer, name)
-
-
 def started(model=None, data=None, *, checkpoints=None, validation=None, callbacks=None, augment=None, **settings):
     """A run that is ready to train. The export, which comes next, takes most of a tiny job's time."""
     if isinstance(callbacks, str):
@@ -92,7 +82,7 @@ def started(model=None, data=None, *, checkpoints=None, validation=None, callbac
     output.checkpoints.mkdir(parents=True, exist_ok=True)
     settings = parse_settings({"epochs": 1, **settings})
     channels, code = Channels(as_channel(path), validation), UsersCode(model, callbacks, augment)
-    return RunAndTrainer(job.prepare(settings, channels, output, Cluster(Hosts()), code))
+    return job.prepare(settings, channels, output, Cluster(Hosts()), code)
 
 
 def trained(*arguments, **settings):
@@ -104,11 +94,11 @@ def trained(*arguments, **settings):
 def plan(run):
     from tapetrain.plan import plan_of
 
-    return plan_of(run.run)
+    return plan_of(run)
 
 
 def weights_of(run):
-    return run.model.get_weights()
+    return run.trainer.model.get_weights()
 
 
 def assert_all_close(found, expected, tolerance=1e-5):

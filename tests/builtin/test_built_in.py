@@ -44,9 +44,9 @@ def test_the_cnn_learns_shifted_28x28_digits_in_300_steps():
     run = trained(
         "cnn", {"X": images, "y": digits.target}, validation_split=0.11, batch_size=32, epochs=6, lr_schedule="cosine"
     )
-    assert (run.model.name, run.state.steps) == ("cnn", 300)
-    assert run.runner.loader.format.input_dtype("X") == np.uint8
-    assert run.state.history[-1]["val_accuracy"] >= 0.9
+    assert (run.trainer.model.name, run.trainer.state.steps) == ("cnn", 300)
+    assert run.trainer.runner.loader.format.input_dtype("X") == np.uint8
+    assert run.trainer.state.history[-1]["val_accuracy"] >= 0.9
 
 
 def test_japanese_vowels():
@@ -68,7 +68,7 @@ def test_mammography():
     run = trained(
         None, real_archive("adbench_mammography.npz"), class_weight="balanced", validation_split=0.2, epochs=10
     )
-    progress = run.state
+    progress = run.trainer.state
     assert progress.history[progress.best_epoch - 1]["val_roc_auc"] >= 0.94
 
 
@@ -81,12 +81,12 @@ def test_titanic_trains_with_no_settings():
 
 def test_probit_trains_with_its_label_key():
     run = trained(None, real_archive("probit_train.npz"), label_keys="t", epochs=10)
-    assert run.state.history[-1]["examples"] + len(run.data.splits["validation"]) == 240
-    assert run.state.history[-1]["loss"] < run.state.history[0]["loss"]
+    assert run.trainer.state.history[-1]["examples"] + len(run.data.splits["validation"]) == 240
+    assert run.trainer.state.history[-1]["loss"] < run.trainer.state.history[0]["loss"]
 
 
 def test_the_lstm_is_the_documented_stack():
-    model = started("lstm", {"X": np.zeros((4, 3, 2)), "y": np.arange(4) % 2}, normalize=False).model
+    model = started("lstm", {"X": np.zeros((4, 3, 2)), "y": np.arange(4) % 2}, normalize=False).trainer.model
     block = ["LSTM", "Dropout", "BatchNormalization"]
     assert [type(layer).__name__ for layer in model.layers[1:]] == [*block, *block, "Dense", "Dropout", "Dense"]
     assert [layer.units for layer in model.layers if hasattr(layer, "units")] == [32, 32, 32, 1]
@@ -109,7 +109,7 @@ def test_padding_changes_no_result(per_step):
         trained("lstm", {"X": objects(sequences), "y": y}, micro_batch_size=size, **job) for size in (12, 1)
     )
     assert_all_close(weights_of(padded), weights_of(alone))
-    assert padded.state.history[1]["accuracy"] == alone.state.history[1]["accuracy"]
+    assert padded.trainer.state.history[1]["accuracy"] == alone.trainer.state.history[1]["accuracy"]
 
 
 @pytest.mark.parametrize("shape", [(9,), (9, 3), (1, 1), (5, 7, 3), (40, 33, 1)])
@@ -150,7 +150,7 @@ def test_the_same_examples_give_the_same_model_however_they_were_saved():
 def test_a_tables_model_takes_its_sizes():
     with pytest.raises(InputError, match="model_units cannot be 'many'"):
         started(None, table(), model_units="many")
-    model = started(None, table(), model_units="7,6").model
+    model = started(None, table(), model_units="7,6").trainer.model
     assert [layer.units for layer in model.layers if getattr(layer, "activation", None) is keras.activations.relu] == [
         7,
         6,

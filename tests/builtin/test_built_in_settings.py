@@ -16,7 +16,7 @@ def series():
 
 
 def configs(run):
-    return [(type(layer).__name__, getattr(layer, "rate", None)) for layer in run.model.layers]
+    return [(type(layer).__name__, getattr(layer, "rate", None)) for layer in run.trainer.model.layers]
 
 
 def test_a_setting_that_the_chosen_family_has_changes_only_that_setting():
@@ -57,7 +57,7 @@ class Wide(Family):
 
 def test_a_new_family_needs_only_its_place_in_the_table(monkeypatch):
     monkeypatch.setitem(families.BY_KIND, "table", Wide)
-    assert trained(None, table(), model_width=3).model.layers[1].units == 3
+    assert trained(None, table(), model_width=3).trainer.model.layers[1].units == 3
 
 
 @pytest.mark.usefixtures("equal_bits")

@@ -55,15 +55,20 @@ def test_a_table_that_no_line_fits_is_learned_until_validation_stops_improving()
 def test_each_member_learns_alone_and_a_split_changes_nothing():
     data, job = table(24, classes=None), {"optimizer": "sgd", "lr": 0.1, "batch_size": 24, "model_dropout": 0, **SMALL}
     run = started(None, data, **job)
-    network, members = (run.model.get_layer(f"y_{name}") for name in ("values", "members"))
+    network, members = (run.trainer.model.get_layer(f"y_{name}") for name in ("values", "members"))
     network.kernel.assign(np.random.default_rng(0).normal(size=network.kernel.shape))
-    before, scale = weights_of(run), run.model.get_layer("y_head")
-    each = keras.Model(run.model.input, members.output)(data["X"]).numpy().reshape(24, -1) * scale.scale + scale.offset
-    np.testing.assert_allclose(run.model(data["X"])[:, 0], each.mean(axis=1), atol=1e-4)
+    before, scale = weights_of(run), run.trainer.model.get_layer("y_head")
+    each = (
+        keras.Model(run.trainer.model.input, members.output)(data["X"]).numpy().reshape(24, -1) * scale.scale
+        + scale.offset
+    )
+    np.testing.assert_allclose(run.trainer.model(data["X"])[:, 0], each.mean(axis=1), atol=1e-4)
     run.train()
-    assert run.state.history[0]["loss"] == pytest.approx(np.mean(np.square(each - data["y"][:, None])), rel=1e-4)
+    assert run.trainer.state.history[0]["loss"] == pytest.approx(
+        np.mean(np.square(each - data["y"][:, None])), rel=1e-4
+    )
     split = started(None, data, micro_batch_size=7, **job)
-    split.model.set_weights(before)
+    split.trainer.model.set_weights(before)
     split.train()
     assert_all_close(weights_of(split), weights_of(run))
 
@@ -77,9 +82,10 @@ def test_a_resume_keeps_the_rule_and_every_bit(window):
     unbroken = trained(None, data, epochs=3, **job)
     for epochs in (1, 3):
         resumed = trained(None, data, epochs=epochs, checkpoints="c", **job)
-    assert resumed.resumed_from_step and resumed.state.start == unbroken.state.start != {}
+    assert resumed.resumed_from_step and resumed.trainer.state.start == unbroken.trainer.state.start != {}
     assert_identical(
-        weights_of(resumed) + resumed.state.best_weights, weights_of(unbroken) + unbroken.state.best_weights
+        weights_of(resumed) + resumed.trainer.state.best_weights,
+        weights_of(unbroken) + unbroken.trainer.state.best_weights,
     )
 
 
@@ -102,7 +108,7 @@ def test_a_forecast_starts_with_what_another_column_tells():
     driver = np.random.default_rng(0).normal(size=600)
     sales = 3 * np.roll(driver, 2) + np.random.default_rng(1).normal(0, 0.1, 600)
     run = started(None, {"X": np.column_stack([driver, sales])}, window=6, label_keys="X[:, 1]")
-    assert run.state.start["val_rmse"] < 0.15
+    assert run.trainer.state.start["val_rmse"] < 0.15
 
 
 def test_a_blend_is_no_worse_on_validation_than_the_best_rule():
@@ -124,14 +130,15 @@ def test_a_few_series_are_told_apart_by_their_rhythm_before_any_step():
         0, 0.3, (140, 32)
     )
     run = started(None, {"X": x[:40, :, None], "y": y[:40]}, validation={"X": x[40:, :, None], "y": y[40:]})
-    assert run.state.start["val_accuracy"] > 0.95
+    assert run.trainer.state.start["val_accuracy"] > 0.95
 
 
 @pytest.mark.parametrize(("model", "unit"), [("auto", 1e-13), ("mlp", 1e-13), ("mlp", 1e25)])
 def test_the_unit_of_an_input_changes_nothing(model, unit):
     data = table(60)
     losses = [
-        trained(model, data | {"X": data["X"] * factor}, **SMALL).state.history[0]["loss"] for factor in (1, unit)
+        trained(model, data | {"X": data["X"] * factor}, **SMALL).trainer.state.history[0]["loss"]
+        for factor in (1, unit)
     ]
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
 
@@ -161,7 +168,7 @@ def test_a_callback_that_only_logs_changes_nothing():
         for callbacks in (None, [keras.callbacks.CSVLogger("log.csv")])
     )
     epochs = [run.train_and_score(()).record["epoch"] for run in (plain, logged)]
-    assert epochs[0] == epochs[1] and logged.best.keep == "best"
+    assert epochs[0] == epochs[1] and logged.trainer.best.keep == "best"
     assert_identical(weights_of(logged), weights_of(plain))
 
 
@@ -218,14 +225,14 @@ def test_no_step_sees_a_later_one_that_reveals_its_label(labels, is_causal):
     arrays = {"X": WALKS[:, :-1, None] if labels.ndim == 3 else WALKS[:, :-1], "y": labels}
     assert chosen(arrays).get("model_causal", False) == is_causal
     if labels.ndim == 2:
-        model, changed = started(None, arrays).model, arrays["X"] + (np.arange(24) >= 10)
+        model, changed = started(None, arrays).trainer.model, arrays["X"] + (np.arange(24) >= 10)
         np.testing.assert_allclose(model(changed)[:, :10], model(arrays["X"])[:, :10], atol=1e-5)
         assert not np.allclose(model(changed)[:, 10], model(arrays["X"])[:, 10])
 
 
 def test_rounding_cannot_make_the_answer_of_the_random_kernels_jump():
     x = np.random.default_rng(0).normal(size=(30, 200, 1)).astype(np.float32)
-    model = started(None, {"X": x, "y": np.arange(30) % 3}).model
+    model = started(None, {"X": x, "y": np.arange(30) % 3}).trainer.model
     features = keras.Model(model.input, model.get_layer("y_rule").input)
     np.testing.assert_allclose(features(x * np.float32(1 + 1e-6)), features(x), atol=1e-3)  # One step is 1 / 200.
 

@@ -54,7 +54,7 @@ def test_a_resume_from_parquet_continues_the_csvs_run():
     trained(data="table.csv", checkpoints="parts", decay=0.1, **settings)
     resumed = trained(data="t.parquet", epochs=2, checkpoints="parts", decay=0.1, **settings)
     assert resumed.resumed_from_step == 3
-    assert_identical(resumed.model.get_weights(), whole.model.get_weights())
+    assert_identical(resumed.trainer.model.get_weights(), whole.trainer.model.get_weights())
 
 
 @pytest.mark.parametrize("settings", [{"model": "mlp"}, {"window": 3, "time_key": "[]", "model": "lstm"}])
@@ -71,7 +71,7 @@ def test_nan_in_an_array_is_a_missing_value():
     assert run.data.inputs["X"].missing
     assert run.data.statistics["train"].inputs["X"].mean == pytest.approx(np.nanmean(data["X"], axis=0), abs=1e-6)
     median = np.nanmedian(data["X"][:, 2])
-    gap, filled = run.model(np.float32([[0, 0, np.nan], [0, 0, median]])).numpy()
+    gap, filled = run.trainer.model(np.float32([[0, 0, np.nan], [0, 0, median]])).numpy()
     assert np.isfinite(gap) and gap != filled
 
 
@@ -111,7 +111,7 @@ def test_a_users_model_takes_columns_by_name_or_by_type(build):
 def test_letter_case_counts_only_where_it_tells_single_letters_apart(plans, is_alike):
     rows = {"plan": plans * 12, "y": np.arange(12 * len(plans)) % len(plans) == 0}
     pd.DataFrame(rows).to_csv("train.csv", index=False)
-    model = trained("mlp", "train.csv").model
+    model = trained("mlp", "train.csv").trainer.model
     asked = ["Plus", "pLuS", "unseen", "", *plans[:2]]
     plus, odd, unseen, missing, first, second = np.ravel(model(tf.constant(asked)[:, None])).round(7)
     assert odd == (plus if is_alike else unseen)

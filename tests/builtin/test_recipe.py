@@ -121,19 +121,19 @@ def test_it_learns_and_the_export_is_as_good_as_the_log(data, name, epochs):
 
 
 def test_labels_per_pixel():
-    assert trained(None, per_pixel(), epochs=15).state.history[-1]["accuracy"] > 0.7
+    assert trained(None, per_pixel(), epochs=15).trainer.state.history[-1]["accuracy"] > 0.7
 
 
 def test_several_steps_ahead():
     series = np.sin(np.arange(20) * 0.4 + rng().uniform(0, 6, (64, 1)))[..., None].astype(np.float32) * 50 + 1000
     run = trained(None, {"X": series[:, :16], "y": series[:, 16:]}, epochs=15)
-    assert run.model.output.shape == (None, 4, 1)
-    assert run.state.history[-1]["rmse"] < 0.3 * series.std()
+    assert run.trainer.model.output.shape == (None, 4, 1)
+    assert run.trainer.state.history[-1]["rmse"] < 0.3 * series.std()
 
 
 def test_a_label_that_is_the_next_input_is_not_looked_up():
     series = rng().normal(size=(16, 13, 1)).astype(np.float32)
-    model = started(None, {"X": series[:, :-1], "y": series[:, 1:]}).model
+    model = started(None, {"X": series[:, :-1], "y": series[:, 1:]}).trainer.model
     changed = series[:, :-1] + (np.arange(12) >= 8)[:, None]
     np.testing.assert_allclose(model(series[:, :-1])[:, :8], model(changed.astype(np.float32))[:, :8], atol=1e-6)
 
@@ -155,9 +155,13 @@ def test_the_plan_prints_settings_that_repeat_the_run():
 @pytest.mark.parametrize("settings", [{"model": "mlp"}, {"model": "mlp", "model_units": 64}])
 def test_the_named_models_keep_their_defaults(settings):
     run = started(data=table(200), epochs=None, **settings)
-    (optimizer,) = run.learner.update.optimizers
-    assert (run.settings.epochs, run.runner.batching.batch_size, type(optimizer)) == (10, 64, keras.optimizers.Adam)
-    assert run.learner.learning_rate() == pytest.approx(0.001)
+    (optimizer,) = run.trainer.learner.update.optimizers
+    assert (run.settings.epochs, run.trainer.runner.batching.batch_size, type(optimizer)) == (
+        10,
+        64,
+        keras.optimizers.Adam,
+    )
+    assert run.trainer.learner.learning_rate() == pytest.approx(0.001)
 
 
 @pytest.mark.parametrize("model", ["auto", "mlp"])
@@ -166,7 +170,9 @@ def test_the_unit_of_a_target_changes_nothing(model):
     data["y"] += np.abs(data["X"][:, 2])  # With nothing left to learn, Adam would follow the rounding.
     for scale, offset in ((1, 0), (1e5, 3e5), (1e-4, 0)):
         run = trained(model, data | {"y": data["y"] * scale + offset}, epochs=5)
-        answers.append(((run.model(data["X"]).numpy() - offset) / scale, run.state.history[-1]["rmse"] / scale))
+        answers.append(
+            ((run.trainer.model(data["X"]).numpy() - offset) / scale, run.trainer.state.history[-1]["rmse"] / scale)
+        )
     for answer in answers[1:]:
         assert_all_close(answer, answers[0], 2e-3)
 
@@ -198,7 +204,7 @@ def test_stale_statistics_in_a_users_model_stay_and_are_warned_of(capsys, moment
     data = table(64)
     run = trained(build, data | {"X": data["X"] + 30}, epochs=30, lr=0.05)
     before = weights_of(run)
-    run.choose_weights()
+    run.trainer.choose_weights()
     assert ("statistics are stale" in capsys.readouterr().err) == warns
     assert_identical(weights_of(run), before)
 

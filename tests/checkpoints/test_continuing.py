@@ -61,7 +61,7 @@ def test_it_goes_on_with_the_optimizers_state_and_the_history(changes, stage):
     with pytest.raises(InputError, match="Set resume=continue"):
         started(build, DATA, epochs=4, **JOB | changes)
     run = trained(build, DATA, epochs=4, resume="continue", **JOB | changes)
-    assert run.state.history[:2] == first.state.history and run.state.epoch == 4
+    assert run.trainer.state.history[:2] == first.trainer.state.history and run.trainer.state.epoch == 4
     assert_all_close(weights_of(run), by_hand((8, [0.01] * 8), stage))
 
 
@@ -89,8 +89,8 @@ def test_other_changes_are_still_refused_and_so_is_nothing_to_do():
 
 def test_patience_starts_afresh():
     job = JOB | {"patience": 2, "epochs": 6, "lr": 0}
-    assert trained(build, DATA, **job).state.epoch == 3
-    assert trained(build, DATA, resume="continue", **job | {"lr": 0.01}).state.epoch == 6
+    assert trained(build, DATA, **job).trainer.state.epoch == 3
+    assert trained(build, DATA, resume="continue", **job | {"lr": 0.01}).trainer.state.epoch == 6
 
 
 @pytest.mark.processes
@@ -99,13 +99,13 @@ def test_more_epochs_train_on_after_the_recipes_own_length():
     first = trained(None, table(240), model_units=8, epochs=None, checkpoints="saved")
     again = trained(None, table(240), model_units=8, epochs=None, checkpoints="saved")
     assert_identical(weights_of(again), weights_of(first))
-    longer = trained(None, table(240), model_units=8, epochs=first.state.epoch + 5, checkpoints="saved")
-    assert longer.state.epoch == first.state.epoch + 5
-    assert not np.allclose(longer.model(table()["X"]), first.model(table()["X"]))
+    longer = trained(None, table(240), model_units=8, epochs=first.trainer.state.epoch + 5, checkpoints="saved")
+    assert longer.trainer.state.epoch == first.trainer.state.epoch + 5
+    assert not np.allclose(longer.trainer.model(table()["X"]), first.trainer.model(table()["X"]))
 
 
 def test_a_micro_batch_and_its_accumulation_replace_the_recipes_batch():
     trained(None, DATA, checkpoints="saved")
     split = {"checkpoints": "saved", "micro_batch_size": 4, "accumulation_steps": 2}
-    assert trained(None, DATA, epochs=2, resume="continue", **split).state.steps == 1 + 4
-    assert trained(None, DATA, epochs=3, **split).state.steps == 1 + 4 + 4
+    assert trained(None, DATA, epochs=2, resume="continue", **split).trainer.state.steps == 1 + 4
+    assert trained(None, DATA, epochs=3, **split).trainer.state.steps == 1 + 4 + 4

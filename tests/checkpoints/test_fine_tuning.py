@@ -56,9 +56,9 @@ def test_padding_is_kept():
     data = {"X": objects([random.normal(size=(3 + i % 5, 2)) for i in range(16)]), "y": np.arange(16) % 2}
     fit("lstm", data, model_units=3, model_batch_norm=False, model_dropout=0)
     run = trained("out", data, lr=0)
-    alone = np.concatenate([run.model(x[None]) for x in data["X"]])
+    alone = np.concatenate([run.trainer.model(x[None]) for x in data["X"]])
     expected = np.mean(keras.losses.binary_crossentropy(data["y"][:, None], alone))
-    assert run.state.history[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert run.trainer.state.history[0]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_what_is_no_model_is_refused(first):
@@ -76,11 +76,11 @@ def test_a_stored_keras_file_still_tells_its_classes():
     """The first that carried them. Never make it again."""
     data = table(8, 3) | {"y": NAMES[np.arange(8) % 2 + 1]}
     run = started(str(ROOT / "tests/stored/keras-file-v1/model.keras"), data)
-    assert run.scorer.heads["y"].classes == ("ant", "bee", "cat")
+    assert run.trainer.scorer.heads["y"].classes == ("ant", "bee", "cat")
 
 
 def test_the_positive_label_is_kept_for_one_hot_rows():
     data = table(40)
     data["y"] = np.eye(2)[data["y"]]
     fit("mlp", data, task="binary", positive_label=0, epochs=20, lr=0.01)
-    assert trained("out", data, lr=0).state.history[0]["accuracy"] > 0.9
+    assert trained("out", data, lr=0).trainer.state.history[0]["accuracy"] > 0.9

@@ -91,7 +91,7 @@ def test_a_signal_saves_and_stops_while_a_read_hangs(reads_before_the_stall, fro
     finally:
         reads_before_the_stall = 10**9
         released.set()
-    assert CheckpointFolder(Path("c"), Sync()).newest().record["state"]["steps"] == run.state.steps > 0
+    assert CheckpointFolder(Path("c"), Sync()).newest().record["state"]["steps"] == run.trainer.state.steps > 0
 
 
 @pytest.mark.processes

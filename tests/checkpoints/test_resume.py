@@ -45,8 +45,8 @@ def assert_same_run(resumed, unbroken):
     ours, theirs = resumed.checkpoint().snapshot(), unbroken.checkpoint().snapshot()
     assert ours.arrays.keys() == theirs.arrays.keys()
     assert_identical(list(ours.arrays.values()), list(theirs.arrays.values()))
-    assert without_times(resumed.state.history) == without_times(unbroken.state.history)
-    assert resumed.state.best_epoch == unbroken.state.best_epoch
+    assert without_times(resumed.trainer.state.history) == without_times(unbroken.trainer.state.history)
+    assert resumed.trainer.state.best_epoch == unbroken.trainer.state.best_epoch
 
 
 @pytest.mark.processes
@@ -64,7 +64,7 @@ def test_a_resume_at_every_step_equals_the_unbroken_run(extra, one_micro_batch_p
         resumed = trained("mlp", table(), checkpoints=manifest.stem, **job)
         steps.append(resumed.resumed_from_step)
         assert_same_run(resumed, unbroken)
-    assert set(steps) == set(range(1, unbroken.state.steps + 1))
+    assert set(steps) == set(range(1, unbroken.trainer.state.steps + 1))
 
 
 class Signalling(keras.layers.Layer):

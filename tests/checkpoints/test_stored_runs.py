@@ -49,7 +49,7 @@ def test_format_2_ends_with_the_outputs_that_its_release_reached(name):
     shutil.copytree(STORED / "checkpoint-v2", ".", dirs_exist_ok=True)
     run = trained(checkpoints=name, **job_of(name))
     assert run.resumed_from_step == 7
-    assert_all_close([run.model(np.load("train.npz")["X"])], [np.load(f"{name}/final-outputs.npy")], 1e-4)
+    assert_all_close([run.trainer.model(np.load("train.npz")["X"])], [np.load(f"{name}/final-outputs.npy")], 1e-4)
 
 
 def built_in_samples(*quick):

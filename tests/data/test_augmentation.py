@@ -83,7 +83,7 @@ def test_only_training_examples_are_changed():
     run = trained("mlp", arrays, augment=lambda example, _: example | {"X": example["X"][::-1]}, **job)
     expected = trained("mlp", arrays | {"X": arrays["X"][:, ::-1]}, **job)
     assert_all_close(weights_of(run), weights_of(expected), 0)
-    assert run.state.history[0]["val_loss"] == expected.state.history[0]["val_loss"]
+    assert run.trainer.state.history[0]["val_loss"] == expected.trainer.state.history[0]["val_loss"]
 
 
 @pytest.mark.usefixtures("equal_bits")

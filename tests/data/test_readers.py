@@ -150,7 +150,7 @@ def test_short_rows_are_held_if_they_fit_in_a_quarter_of_the_memory(width, memor
 def test_float16_travels_as_it_is_and_trains_as_float32(equal_bits):
     x, y = table().values()
     half, single = (trained("mlp", {"X": x.astype(np.float16).astype(it), "y": y}) for it in (np.float16, np.float32))
-    assert tf.float16 in [tensor.dtype for tensor in half.runner.training.loop.graph.inputs]
+    assert tf.float16 in [tensor.dtype for tensor in half.trainer.runner.training.loop.graph.inputs]
     assert_identical(weights_of(half), weights_of(single))
     assert next(iter(tapetrain.dataset({"X": x.astype(np.float16), "y": y})))[0].dtype == tf.float32
 

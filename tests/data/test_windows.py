@@ -149,7 +149,7 @@ def test_a_label_among_the_inputs_is_the_next_rows_by_default_and_never_inside_i
 def test_a_forecast_as_long_as_its_window_sees_the_windows_last_row(model, label, horizon, shape):
     x = np.random.default_rng(0).normal(size=(30, 8)).astype(np.float32)
     run = started(model, {"X": x}, window=8, horizon=horizon, label_keys=label)
-    one, other = run.model(np.array([x[:8], [*x[:7], x[20]]])).numpy()
+    one, other = run.trainer.model(np.array([x[:8], [*x[:7], x[20]]])).numpy()
     assert one.shape == shape and (one != other).all()
     assert run.description.recipe.get("model_reads") in (("forecast", "sequence") if model == "auto" else (None,))
 

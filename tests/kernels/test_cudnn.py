@@ -113,7 +113,7 @@ def test_a_job_trains_validates_and_serves_the_own_loops_function(gpu):
 
 def test_the_built_in_lstm_and_the_trials_use_cudnn(gpu):
     run = started("lstm", {"X": np.zeros((4, 3, 2)), "y": np.arange(4) % 2}, model_units=2)
-    assert uses_cudnn(run.runner.training.loop.graph)
+    assert uses_cudnn(run.trainer.runner.training.loop.graph)
     layer, x = layers.LSTM(2, return_sequences=True), tf.ones((1, 5, 1))
     with trial(layer, []):
         outputs = layer(x, mask=tf.constant(MASK[1:2] > 0))
@@ -136,7 +136,7 @@ def test_a_layer_that_cudnn_gets_wrong_trains_on_the_own_loop(fault, monkeypatch
     with simulated_gpu():
         run = trained(lambda: classifier(layers.GRU), TOKENS, **job)
     assert "cuDNN computes the layer 'recurrent' wrongly" in capsys.readouterr().err
-    assert not uses_cudnn(run.runner.training.loop.graph) and not uses_cudnn(run.served.network.infer.graph)
+    assert not uses_cudnn(run.trainer.runner.training.loop.graph) and not uses_cudnn(run.served.network.infer.graph)
     assert_all_close(weights_of(run), weights_of(expected))
 
 
@@ -153,7 +153,7 @@ def test_in_bfloat16_a_layer_stays_off_cudnn_and_learns_as_in_float32(gpu, kind)
         run = started(lambda: classifier(kind), TOKENS, optimizer="sgd", learning_rate=1.0, precision=precision)
         before = weights_of(run)
         run.train()
-        assert uses_cudnn(run.runner.training.loop.graph) == (precision == "float32")
+        assert uses_cudnn(run.trainer.runner.training.loop.graph) == (precision == "float32")
         return [after - start for after, start in zip(weights_of(run), before, strict=True)]
 
     for ours, theirs in zip(moves("mixed_bfloat16")[:3], moves("float32"), strict=False):

@@ -243,7 +243,7 @@ def test_a_gpu_keeps_cudnn():
 
 
 def uses_kernel(run):
-    return "TapetrainRecurrentGradient" in operations(run.runner.training.loop.graph.as_graph_def())
+    return "TapetrainRecurrentGradient" in operations(run.trainer.runner.training.loop.graph.as_graph_def())
 
 
 def test_a_job_without_the_library_says_so_and_trains_the_same_model(monkeypatch):

@@ -76,16 +76,18 @@ def test_a_job_gives_the_same_history_and_copies_no_prediction(monkeypatch):
     on_host = trained(tagger, tagged(), **job)
     monkeypatch.setattr(device_sums, "LEAST_PREDICTIONS", 0)
     on_device = trained(tagger, tagged(), **job)
-    assert without_times(on_device.state.history)[0] == pytest.approx(without_times(on_host.state.history)[0])
-    assert_identical(*([run.state.last_sums.scores["y"]["confusion"]] for run in (on_device, on_host)))
+    assert without_times(on_device.trainer.state.history)[0] == pytest.approx(
+        without_times(on_host.trainer.state.history)[0]
+    )
+    assert_identical(*([run.trainer.state.last_sums.scores["y"]["confusion"]] for run in (on_device, on_host)))
     for run, copied in ((on_host, True), (on_device, False)):
-        assert any(output.shape.rank == 4 for output in run.runner.training.loop.graph.outputs) == copied
+        assert any(output.shape.rank == 4 for output in run.trainer.runner.training.loop.graph.outputs) == copied
 
 
 def test_a_metric_that_is_no_mean_gets_the_predictions(monkeypatch):
     monkeypatch.setattr(device_sums, "LEAST_PREDICTIONS", 0)
     run = started(tagger, tagged(), ignore_label=-1, metrics="accuracy,F1Score")
-    assert any(output.shape.rank == 4 for output in run.runner.training.loop.graph.outputs)
+    assert any(output.shape.rank == 4 for output in run.trainer.runner.training.loop.graph.outputs)
 
 
 def test_large_regression_under_xla_leaves_out_a_skipped_step(monkeypatch):
@@ -96,8 +98,8 @@ def test_large_regression_under_xla_leaves_out_a_skipped_step(monkeypatch):
     x, y = np.random.default_rng(0).normal(size=(2, 16, 2**13, 2)).astype(np.float32)
     x[5, 0] = 100
     run = trained(build, {"X": x, "y": y}, batch_size=4, shuffle=False, lr=0, xla=True)
-    residuals = np.delete(run.model(x).numpy() - y, range(4, 8), 0)
-    assert run.runner.training.xla and run.state.skipped == 1
-    assert not any(output.shape.rank == 4 for output in run.runner.training.loop.graph.outputs)
-    assert run.state.history[0]["mae"] == pytest.approx(abs(residuals).mean(), rel=1e-5)
-    assert run.state.last_sums.scores["y"]["residuals"].sum() == residuals.size
+    residuals = np.delete(run.trainer.model(x).numpy() - y, range(4, 8), 0)
+    assert run.trainer.runner.training.xla and run.trainer.state.skipped == 1
+    assert not any(output.shape.rank == 4 for output in run.trainer.runner.training.loop.graph.outputs)
+    assert run.trainer.state.history[0]["mae"] == pytest.approx(abs(residuals).mean(), rel=1e-5)
+    assert run.trainer.state.last_sums.scores["y"]["residuals"].sum() == residuals.size

@@ -13,8 +13,10 @@ from tapetrain.metrics import scores as built_in
 
 def validated(train, validation, model=None, **settings):
     run = trained(model, train, validation=validation, micro_batch_size=23, **settings)
-    record = {name.removeprefix("val_"): value for name, value in run.state.history[0].items() if "val_" in name}
-    return record, run.model(validation["X"]).numpy().astype(np.float64)
+    record = {
+        name.removeprefix("val_"): value for name, value in run.trainer.state.history[0].items() if "val_" in name
+    }
+    return record, run.trainer.model(validation["X"]).numpy().astype(np.float64)
 
 
 @pytest.mark.parametrize("columns", [1, 3])
@@ -109,8 +111,8 @@ def test_early_stopping_exports_the_best_epoch_and_scores_the_test_with_it():
 
 def test_a_metric_that_should_rise_is_watched_that_way():
     run = trained("mlp", table(200), validation=table(seed=1), epochs=4, monitor="val_roc_auc")
-    values = [record["val_roc_auc"] for record in run.state.history]
-    assert run.state.best_epoch == np.argmax(values) + 1 > 1
+    values = [record["val_roc_auc"] for record in run.trainer.state.history]
+    assert run.trainer.state.best_epoch == np.argmax(values) + 1 > 1
 
 
 @pytest.mark.parametrize("deviation", [1e-4, 1e-3, 1e-2, 0.03])

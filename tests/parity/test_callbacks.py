@@ -93,8 +93,10 @@ def test_every_hook_sees_and_changes_what_it_does_under_fit(stop_at):
     expected = under_fit([theirs], 3)
     assert ours.calls == theirs.calls
     assert ours.values == pytest.approx(theirs.values, rel=1e-4)
-    assert_all_close(run.model.get_weights(), expected.get_weights())
-    assert [record["gap"] for record in run.state.history] == pytest.approx(expected.history.history["gap"], abs=1e-5)
+    assert_all_close(run.trainer.model.get_weights(), expected.get_weights())
+    assert [record["gap"] for record in run.trainer.state.history] == pytest.approx(
+        expected.history.history["gap"], abs=1e-5
+    )
 
 
 def stock(folder):
@@ -120,7 +122,7 @@ def test_stock_callbacks_equal_fit_across_resumes_and_cost_no_speed():
             checkpoints="out/checkpoints",
             **JOB,
         )
-    assert not run.runner.training.pass_by_pass
+    assert not run.trainer.runner.training.pass_by_pass
     result = fit(build, DATA, validation=VALIDATION, callbacks=stock("ours"), epochs=20, **JOB)
     assert result["resumed_from_step"] == 12
     for name in ("val_loss", "learning_rate"):
@@ -147,8 +149,8 @@ def test_a_callback_of_ones_own_continues_exactly_after_a_stop(hook):
     resumed = trained(build, DATA, callbacks=[second := Recorder()], checkpoints="c", **job)
     assert 0 < resumed.resumed_from_step < 6
     assert (second.calls, second.values) == (whole.calls, whole.values)
-    assert_identical(resumed.model.get_weights(), unbroken.model.get_weights())
-    assert without_times(resumed.state.history) == without_times(unbroken.state.history)
+    assert_identical(resumed.trainer.model.get_weights(), unbroken.trainer.model.get_weights())
+    assert without_times(resumed.trainer.state.history) == without_times(unbroken.trainer.state.history)
 
 
 def test_running_out_of_memory_shows_no_step_twice():
@@ -157,7 +159,7 @@ def test_running_out_of_memory_shows_no_step_twice():
     job = {"validation": data, "allow_overlap": True, "epochs": 1, **JOB}
     run = trained(lambda: build(Hungry(6, 3, marked=True)), data, callbacks=[ours], **job)
     trained(build, data, callbacks=[theirs], **job)
-    assert run.runner.batching.micro_batch_size == 6
+    assert run.trainer.runner.batching.micro_batch_size == 6
     assert (ours.calls, ours.values) == (theirs.calls, pytest.approx(theirs.values, rel=1e-4))
 
 
@@ -195,4 +197,4 @@ def test_a_failing_callback_is_named_and_the_work_is_saved():
     failing = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: 1 / (1 - epoch))
     with pytest.raises(InputError, match="The callback LambdaCallback failed: ZeroDivisionError"):
         trained(build, DATA, callbacks=[failing], epochs=3, checkpoints="c", **JOB)
-    assert started(build, DATA, epochs=3, checkpoints="c", **JOB).state.position == (2, 0)
+    assert started(build, DATA, epochs=3, checkpoints="c", **JOB).trainer.state.position == (2, 0)

@@ -46,7 +46,7 @@ def test_smoothing_a_moving_average_and_any_optimizer_equal_keras(units, activat
     loss = keras.losses.BinaryCrossentropy if units == 1 else keras.losses.CategoricalCrossentropy
     model.compile(keras.optimizers.Adamax(0.05, use_ema=True, ema_momentum=0.6), loss(label_smoothing=0.2))
     model.fit(X, y if units == 1 else np.eye(3)[y], 12, 2, 0, shuffle=False)
-    assert_all_close(run.model.get_weights(), model.get_weights())
+    assert_all_close(run.trainer.model.get_weights(), model.get_weights())
 
 
 def test_the_final_metrics_are_those_of_the_averaged_weights():
@@ -78,8 +78,8 @@ def test_plateau_equals_the_callback_also_across_a_resume():
     expected = trained("mlp", {"X": X, "y": FLAG}, callbacks=[halving], **job | {"epochs": 9})
     for epochs in (5, 9):
         run = trained("mlp", {"X": X, "y": FLAG}, lr_schedule="plateau", checkpoints="c", **job | {"epochs": epochs})
-    assert expected.state.history[-1]["learning_rate"] == pytest.approx(0.05)
-    assert_all_close(run.model.get_weights(), expected.model.get_weights())
+    assert expected.trainer.state.history[-1]["learning_rate"] == pytest.approx(0.05)
+    assert_all_close(run.trainer.model.get_weights(), expected.trainer.model.get_weights())
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -88,16 +88,16 @@ def test_f1_equals_scikit_learns(classes):
     run = trained(
         None, table(90, classes=classes), validation=validation, metrics="f1,f1_score", monitor="val_f1", lr=0.02
     )
-    scores = run.model(validation["X"]).numpy()
+    scores = run.trainer.model(validation["X"]).numpy()
     expected = (
         f1_score(validation["y"], scores > 0.5)
         if classes == 2
         else f1_score(validation["y"], scores.argmax(1), average="macro")
     )
-    assert [run.state.history[0][name] for name in ("val_f1", "val_f1_score")] == pytest.approx(
+    assert [run.trainer.state.history[0][name] for name in ("val_f1", "val_f1_score")] == pytest.approx(
         [expected] * 2, abs=1e-5
     )
-    assert run.best.higher_is_better
+    assert run.trainer.best.higher_is_better
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,10 @@ def test_only_a_whole_word_gives_a_direction(name, mode, higher):
         with pytest.raises(InputError, match="Set monitor_mode"):
             started(build, {"X": X, "y": AMOUNT}, monitor=name)
     else:
-        assert started(build, {"X": X, "y": AMOUNT}, monitor=name, monitor_mode=mode).best.higher_is_better is higher
+        assert (
+            started(build, {"X": X, "y": AMOUNT}, monitor=name, monitor_mode=mode).trainer.best.higher_is_better
+            is higher
+        )
 
 
 def focal(labels, logits):
@@ -184,7 +187,7 @@ def test_a_keras_file_with_a_metric_of_ones_own_names_it_or_trains_without():
     compiled("mse", metrics=[programs.root_error])().save("start.keras")
     with pytest.raises(InputError, match="needs the code of 'root_error'"):
         started("start.keras", {"X": X, "y": AMOUNT})
-    assert trained("start.keras", loss="mse", metrics="mae").state.steps == 1
+    assert trained("start.keras", loss="mse", metrics="mae").trainer.state.steps == 1
 
 
 class Noisy(layers.Layer):

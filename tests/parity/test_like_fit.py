@@ -23,9 +23,9 @@ def test_callbacks_get_a_val_loss_without_class_weights_also_from_a_model_that_i
     seen, data = [], {"X": X, "y": FLAG}
     listener = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.append(logs["val_loss"]))
     run = trained("mlp", data, validation=data, allow_overlap=True, class_weight={1: 9}, callbacks=[listener])
-    assert seen == [pytest.approx(float(np.mean(reference.cross_entropy(FLAG, run.model(X)))), rel=1e-5)]
+    assert seen == [pytest.approx(float(np.mean(reference.cross_entropy(FLAG, run.trainer.model(X)))), rel=1e-5)]
     alone = trained("mlp", data, validation=data, allow_overlap=True, class_weight={1: 9})
-    assert run.state.history[0]["val_loss"] == alone.state.history[0]["val_loss"] > seen[0]
+    assert run.trainer.state.history[0]["val_loss"] == alone.trainer.state.history[0]["val_loss"] > seen[0]
 
 
 def test_a_job_runs_each_file_once_also_if_another_imports_it():
@@ -37,7 +37,7 @@ def test_a_job_runs_each_file_once_also_if_another_imports_it():
     Path("hooks.py").write_text("from shared_net import built\ndef make():\n    assert built\n    return []\n")
     job = {"augment": "shared_net.py:same", "callbacks": "hooks.py:make"}
     first, second = (started("shared_net.py:build", {"X": X, "y": AMOUNT}, **job) for _ in range(2))
-    assert first.model is not second.model
+    assert first.trainer.model is not second.trainer.model
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,11 @@ def test_two_views_with_drop_remainder_equal_fit_on_a_zipped_dataset(rows, valid
     batches = tf.data.Dataset.from_tensor_slices(tuple(views.values())).batch(12, drop_remainder=True)
     expected.fit(batches, epochs=2, verbose=0, shuffle=False)
     assert_all_close(weights_of(run), expected.get_weights())
-    assert [record["examples"] for record in run.state.history] == [24, 24]
+    assert [record["examples"] for record in run.trainer.state.history] == [24, 24]
     last = slice((validated - 1) // 12 * 12, validated)  # A value that no metric tracks is the last batch's.
-    assert run.state.history[1]["val_loss"] == pytest.approx(float(expected.distance((X[last], X[::-1][last]))), 1e-4)
+    assert run.trainer.state.history[1]["val_loss"] == pytest.approx(
+        float(expected.distance((X[last], X[::-1][last]))), 1e-4
+    )
 
 
 def test_a_loss_for_one_batch_size_is_refused_before_training_and_a_dataset_drops_its_remainder():

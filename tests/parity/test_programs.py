@@ -55,7 +55,7 @@ def test_a_program_trains_and_serves_as_under_fit(name):
     program = PROGRAMS[name]
     expected, history = under_fit(program)
     whole = trained(program.build, **as_job(program))
-    assert_same_run(whole.model, whole.state.history, expected, history)
+    assert_same_run(whole.trainer.model, whole.trainer.state.history, expected, history)
 
     model = reference.built(program.build)
     assert_same_run(model, fit(model, **as_job(program), micro_batch_size=5)["history"], expected, history)
@@ -77,8 +77,8 @@ def test_a_program_trains_as_under_fit_on_a_gpus_plan(name):
     for micro_batch_size in (12, 5):
         with long_job_on_a_gpu():
             run = trained(program.build, **as_job(program), micro_batch_size=micro_batch_size)
-        assert_same_run(run.model, run.state.history, expected, history)
-        assert run.runner.training.xla or not run.runner.training.step.suits_xla
+        assert_same_run(run.trainer.model, run.trainer.state.history, expected, history)
+        assert run.trainer.runner.training.xla or not run.trainer.runner.training.step.suits_xla
 
 
 LOSSES = {
@@ -113,4 +113,4 @@ def test_losses_label_forms_weights_masks_and_splits_combine(loss, reduction, we
     weights = np.abs(programs.IMAGES.reshape(programs.N, -1)[:, :6]) if weighted else None
     program = Program(build, programs.TOKENS, LOSSES[loss][1](programs.TOKENS % 3), weights, validates=False)
     run = trained(build, **as_job(program), micro_batch_size=micro_batch_size)
-    assert_same_run(run.model, run.state.history, *under_fit(program))
+    assert_same_run(run.trainer.model, run.trainer.state.history, *under_fit(program))

@@ -64,7 +64,7 @@ def test_what_cannot_be_exact_is_refused_by_name_and_auto_keeps_its_batch_whole(
     with pytest.raises(InputError, match=f"{cause}.*allow_inexact_split=true"):
         started(INEXACT[cause], {"X": X, "y": AMOUNT}, micro_batch_size=5, **JOB)
     large = {"X": np.tile(X, (200, 1)), "y": np.tile(AMOUNT, 200)}
-    assert started(INEXACT[cause], large, batch_size="full").runner.batching.accumulation_steps == 1
+    assert started(INEXACT[cause], large, batch_size="full").trainer.runner.batching.accumulation_steps == 1
 
 
 def test_an_inexact_split_needs_its_setting_also_when_memory_runs_out():
@@ -73,7 +73,7 @@ def test_an_inexact_split_needs_its_setting_also_when_memory_runs_out():
         {"X": X, "y": AMOUNT},
     )
     run = started(INEXACT["a layer mixes the examples"], data, micro_batch_size=5, allow_inexact_split=True, **JOB)
-    assert "a layer mixes the examples" in run.runner.split_note
+    assert "a layer mixes the examples" in run.trainer.runner.split_note
     with pytest.raises(JobError, match=r"ran out of memory\. Splitting the batch would change the result"):
         trained(build, data, **JOB)
 
@@ -86,15 +86,17 @@ def test_dropout_batch_norm_and_a_mean_penalty_raise_no_alarm_and_take_one_pass(
         micro_batch_size=5,
         batch_norm="micro",
     )
-    assert (capsys.readouterr().err, run.runner.training.step.passes) == ("", 1)
+    assert (capsys.readouterr().err, run.trainer.runner.training.step.passes) == ("", 1)
 
 
 def test_loss_scope_overrides_the_trial():
     data = {"X": X, "y": AMOUNT}
-    assert started(compiled(last), data, micro_batch_size=5, loss_scope="batch").runner.training.step.passes == 2
+    assert (
+        started(compiled(last), data, micro_batch_size=5, loss_scope="batch").trainer.runner.training.step.passes == 2
+    )
     run = started(compiled(last, loss=programs.correlation), data, micro_batch_size=5, loss_scope="example")
-    assert run.runner.training.step.passes == 1
-    assert "under loss_scope=example it sees each micro-batch alone" in run.runner.describe_step()
+    assert run.trainer.runner.training.step.passes == 1
+    assert "under loss_scope=example it sees each micro-batch alone" in run.trainer.runner.describe_step()
 
 
 def test_a_whole_batch_loss_with_exact_batch_norm_and_repeated_updates_equals_fit():
@@ -112,7 +114,7 @@ def test_a_whole_batch_loss_with_exact_batch_norm_and_repeated_updates_equals_fi
     )
     for rows in (slice(0, 12), slice(0, 12), slice(12, 24), slice(12, 24)):
         model.train_on_batch(X[rows], KIND[rows])
-    assert_all_close(run.model.get_weights(), model.get_weights(), 1e-4)
+    assert_all_close(run.trainer.model.get_weights(), model.get_weights(), 1e-4)
 
 
 def test_the_second_pass_draws_the_first_ones_dropout_masks(monkeypatch):
@@ -120,8 +122,8 @@ def test_the_second_pass_draws_the_first_ones_dropout_masks(monkeypatch):
     plain = trained(build, data, micro_batch_size=5, **JOB)
     monkeypatch.setattr(inner_loop, "CALL_SECONDS", 0)
     assert_all_close(
-        trained(build, data, micro_batch_size=5, loss_scope="batch", **JOB).model.get_weights(),
-        plain.model.get_weights(),
+        trained(build, data, micro_batch_size=5, loss_scope="batch", **JOB).trainer.model.get_weights(),
+        plain.trainer.model.get_weights(),
     )
 
 
@@ -140,7 +142,7 @@ def test_a_whole_batch_loss_on_sequences_of_many_lengths_equals_one_by_one():
         return programs.correlation(AMOUNT[rows, None], tf.concat([model(sequences[row][None]) for row in rows], 0))
 
     reference.train(model, keras.optimizers.SGD(0.1), reference.batches(26, 12), loss)
-    assert_all_close(run.model.get_weights(), model.get_weights(), 1e-4)
+    assert_all_close(run.trainer.model.get_weights(), model.get_weights(), 1e-4)
 
 
 @pytest.mark.parametrize("micro_batch_size", [12, 5])
@@ -152,9 +154,9 @@ def test_a_gan_resumes_exactly_and_skips_a_step_that_is_not_finite(micro_batch_s
     spoilt = {"X": np.concatenate([X[:12], np.full((12, 4), 3e38, np.float32)])}
     trained(build, spoilt, epochs=1, checkpoints="c", **job)
     resumed = trained(build, spoilt, epochs=2, checkpoints="c", **job)
-    assert (resumed.resumed_from_step, resumed.state.steps, resumed.state.skipped) == (1, 2, 2)
-    assert_identical(resumed.model.get_weights(), unbroken.model.get_weights())
-    assert resumed.state.history[1]["d_loss"] == unbroken.state.history[1]["d_loss"]
+    assert (resumed.resumed_from_step, resumed.trainer.state.steps, resumed.trainer.state.skipped) == (1, 2, 2)
+    assert_identical(resumed.trainer.model.get_weights(), unbroken.trainer.model.get_weights())
+    assert resumed.trainer.state.history[1]["d_loss"] == unbroken.trainer.state.history[1]["d_loss"]
 
 
 def stateful():
@@ -200,4 +202,4 @@ def test_a_train_step_of_ones_own_with_an_embedding_is_split_exactly():
     x, y, expected = np.arange(64).reshape(16, 4) % 9, np.linspace(0, 1, 16)[:, None], reference.built(build)
     expected.fit(x, y, batch_size=8, shuffle=False, verbose=0)
     run = trained(build, {"X": x, "y": y}, batch_size=8, micro_batch_size=3, shuffle=False)
-    assert_all_close(run.model.get_weights(), expected.get_weights())
+    assert_all_close(run.trainer.model.get_weights(), expected.get_weights())

@@ -106,7 +106,7 @@ def test_a_list_of_losses_follows_a_dicts_sorted_keys_as_in_keras():
     build, labels = compiled(two_by_key, "sgd", ["mae", "mse"], [1, 9]), {"z": 2 * X[:, :1], "a": -X[:, 1:2]}
     run = trained(build, {"X": X, **labels}, label_keys="z,a")
     expected = reference.built(build).evaluate(X, labels, 40, verbose=0, return_dict=True)["loss"]
-    assert run.state.history[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert run.trainer.state.history[0]["loss"] == pytest.approx(expected, rel=1e-5)
     with pytest.raises(InputError, match="compiled with loss for 'zz'"):
         started(compiled(two_by_key, "sgd", {"zz": "mae", "a": "mse"}), label_keys="z,a")
 
@@ -124,7 +124,7 @@ def test_a_users_metrics_keep_their_names_and_equal_evaluate():
     chosen = [keras.metrics.SparseTopKCategoricalAccuracy(k, name=f"top_{k}") for k in (1, 2)]
     chosen += [keras.metrics.MeanIoU(3, sparse_y_pred=False, name="iou"), keras.metrics.SparseCategoricalAccuracy()]
     model = compiled(lambda x: dense(x, 3, "softmax"), "sgd", "sparse_categorical_crossentropy", metrics=chosen)()
-    record = trained(model, {"X": X, "y": THREE}, validation={"X": -X, "y": THREE}).state.history[0]
+    record = trained(model, {"X": X, "y": THREE}, validation={"X": -X, "y": THREE}).trainer.state.history[0]
     expected = model.evaluate(-X, THREE, verbose=0, return_dict=True)
     assert {name: record[f"val_{name}"] for name in expected} == pytest.approx(expected, rel=1e-5)
 
@@ -134,7 +134,7 @@ def test_the_direction_of_a_users_metric_is_read_from_its_name_or_asked_for():
         return tf.sqrt(tf.reduce_mean((labels - values) ** 2))
 
     build = compiled(dense, "sgd", "mse", metrics=[rmse, Within(0.5)])
-    assert not started(build, table(classes=None), monitor="rmse").best.higher_is_better
+    assert not started(build, table(classes=None), monitor="rmse").trainer.best.higher_is_better
     with pytest.raises(InputError, match="does not say which way is better"):
         started(build, table(classes=None), monitor="within")
 

@@ -68,11 +68,11 @@ def test_the_graph_mode_loader_serves_what_was_trained_with_standard_operations(
 def test_with_a_gpu_in_sight_the_export_has_no_cudnn_operation(monkeypatch, tmp_path):
     run = started(recurrent, SEQUENCES)
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
-    traced = tf.function(run.model).get_concrete_function(tf.TensorSpec((None, 4, 3)))
+    traced = tf.function(run.trainer.model).get_concrete_function(tf.TensorSpec((None, 4, 3)))
     assert "CudnnRNNV3" in operations(traced.graph.as_graph_def())
     exporter(run, tmp_path).export()
     assert not any("Cudnn" in name for name in exported_operations(tmp_path))
-    assert run.model.layers[2].use_cudnn == "auto"
+    assert run.trainer.model.layers[2].use_cudnn == "auto"
 
 
 def test_a_lookup_table_is_exported_with_the_model():
@@ -98,7 +98,7 @@ def test_a_model_that_cannot_be_served_is_refused_before_the_first_step():
 def test_a_failed_export_leaves_the_earlier_model_whole():
     fit(None, table())
     before, run = serve(X=table()["X"])["y"], started(None, table())
-    run.model.set_weights([weight * np.nan for weight in run.model.get_weights()])
+    run.trainer.model.set_weights([weight * np.nan for weight in run.trainer.model.get_weights()])
     with pytest.raises(JobError, match="not finite"):
         exporter(run, Path("out/model")).export()
     assert sorted(os.listdir("out/model")) == ["000000001", "model.keras"]
@@ -128,7 +128,7 @@ def test_a_failed_last_check_keeps_the_weights_the_metrics_and_an_earlier_model(
 
 def test_weights_that_are_not_finite_are_not_kept(tmp_path):
     run = started(None, table())
-    run.model.set_weights([weight * np.nan for weight in run.model.get_weights()])
+    run.trainer.model.set_weights([weight * np.nan for weight in run.trainer.model.get_weights()])
     exporter(run, tmp_path).keep_weights()
     assert not list(tmp_path.glob("*.keras"))
 
@@ -151,7 +151,7 @@ def test_a_gpu_that_tensorflow_cannot_use_fails_the_job(monkeypatch, tmp_path):
     with pytest.raises(JobError, match=r"has a GPU \(Tesla V100, driver 450.1\) that TensorFlow cannot use"):
         fit(None, table())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    assert started(None, table()).runner.describe_devices() == "1 x CPU"
+    assert started(None, table()).trainer.runner.describe_devices() == "1 x CPU"
 
 
 def test_a_gpu_that_tensorflow_cannot_compile_for_is_named_in_the_failure_file(monkeypatch):
@@ -165,6 +165,6 @@ def test_a_gpu_that_tensorflow_cannot_compile_for_is_named_in_the_failure_file(m
 @pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
 def test_an_lstm_trains_through_cudnn_and_exports_without_it(precision):
     run = started(None, SEQUENCES, precision=precision)
-    assert "CudnnRNNV3" in operations(run.runner.training.loop.graph.as_graph_def())
+    assert "CudnnRNNV3" in operations(run.trainer.runner.training.loop.graph.as_graph_def())
     assert fit(None, SEQUENCES, precision=precision, epochs=20, batch_size=6, micro_batch_size=4)["steps"] > 20
     assert not any("Cudnn" in name for name in exported_operations("out/model"))

@@ -76,7 +76,7 @@ def test_exports_answer_without_xla_or_onednn(monkeypatch):
     expected = {}
     for name, (build, precision) in programs.items():
         run = started(build, DATA, precision=precision)
-        expected[name] = np.float32(run.model(IMAGES))
+        expected[name] = np.float32(run.trainer.model(IMAGES))
         Exporter(run.served, {}, Path(name)).export()
     np.save("x.npy", IMAGES)
     variables = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}

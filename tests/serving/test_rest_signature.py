@@ -18,4 +18,6 @@ def test_a_uint16_input_is_also_served_as_int32(tmp_path):
     for name, dtype in (("serving_default", tf.uint16), ("serving_rest", tf.int32)):
         signature = loaded.signatures[name]
         assert signature.structured_input_signature[1]["X"].dtype == dtype
-        np.testing.assert_allclose(signature(X=tf.cast(x, dtype))["y"], run.model(x.astype(np.float32)), atol=1e-6)
+        np.testing.assert_allclose(
+            signature(X=tf.cast(x, dtype))["y"], run.trainer.model(x.astype(np.float32)), atol=1e-6
+        )

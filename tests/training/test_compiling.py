@@ -36,7 +36,7 @@ def around(middle):
 )
 def test_the_choice_follows_the_layers_and_the_length_of_an_epoch(middle, count, compiled):
     run = started(around(middle), sequences(count), batch_size=2, validation_split=0, epochs=1000)
-    assert run.runner.training.xla == compiled
+    assert run.trainer.runner.training.xla == compiled
 
 
 @pytest.mark.usefixtures("equal_bits")
@@ -44,7 +44,7 @@ def test_more_epochs_resume_a_compiled_run_with_dropout_and_a_short_batch_exactl
     build, job = around(lambda x: layers.Dropout(0.5)(x)), {"batch_size": 2, "validation_split": 0}
     trained(build, sequences(), checkpoints="c", **job)
     resumed, unbroken = (trained(build, sequences(), checkpoints=folder, epochs=2, **job) for folder in "cd")
-    assert resumed.runner.training.xla and resumed.resumed_from_step == 101
+    assert resumed.trainer.runner.training.xla and resumed.resumed_from_step == 101
     assert_identical(weights_of(resumed), weights_of(unbroken))
 
 

@@ -33,7 +33,7 @@ def test_only_a_split_batch_has_an_accumulator(micro_batch_size, copies):
 
     run = started(build, table(), batch_size=8, micro_batch_size=micro_batch_size, optimizer="sgd")
     of_the_kernels_shape = [
-        variable for variable in run.runner.training.loop.graph.variables if variable.numpy().shape == (5, 7)
+        variable for variable in run.trainer.runner.training.loop.graph.variables if variable.numpy().shape == (5, 7)
     ]
     assert len(of_the_kernels_shape) == 1 + copies
 

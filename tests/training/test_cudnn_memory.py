@@ -66,7 +66,7 @@ def test_the_cause_is_found_in_a_list_of_errors():
 def test_the_micro_batch_is_halved(failing, words):
     failing(10, error_of(tf.errors.InternalError, words))
     run = trained(None, table(), batch_size=20)
-    assert (run.runner.batching.micro_batch_size, run.state.steps) == (10, 2)
+    assert (run.trainer.runner.batching.micro_batch_size, run.trainer.state.steps) == (10, 2)
 
 
 def test_a_job_that_cannot_halve_quotes_cudnn(failing):

@@ -76,7 +76,7 @@ def test_a_vanished_file_saves_the_steps_that_were_taken(monkeypatch):
     run = started(linear(), table(), checkpoints="c", epochs=50)
     with pytest.raises(JobError, match="any more"):
         run.train([EpochListener(lambda *_: Path("train.npz").unlink(missing_ok=True))])
-    assert newest().state.steps == run.state.steps > 0
+    assert newest().state.steps == run.trainer.state.steps > 0
     assert_identical(newest().variables["weights"], weights_of(run))
 
 

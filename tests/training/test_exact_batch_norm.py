@@ -62,9 +62,9 @@ def test_weights_and_moving_statistics_equal_whole_batch_steps(build, keeps_inpu
     monkeypatch.setattr(batch_norm_uses, "MOST_KEPT_BYTES", keeps_inputs * 2**20)
     x, y = sequences()
     run = trained(build, {"X": x, "y": y}, **JOB)
-    assert isinstance(run.runner.training.step, KeptInputsStep) == keeps_inputs
+    assert isinstance(run.trainer.runner.training.step, KeptInputsStep) == keeps_inputs
     assert_all_close(weights_of(run), whole_batch_weights(build, x, y), 1e-4)
-    assert run.state.last_sums.scores["y"]["outcomes"].sum() == 20
+    assert run.trainer.state.last_sums.scores["y"]["outcomes"].sum() == 20
 
 
 def test_micro_differs_and_the_plan_says_so(capsys):
@@ -83,10 +83,10 @@ def test_every_pass_replays_the_same_dropout_masks():
     x, y = table(13).values()
     run = trained(build, {"X": x, "y": y}, batch_norm="exact", **JOB | {"epochs": 1})
     # The masks that the three micro-batches drew, applied by hand to one whole batch.
-    seeds, masks = ForwardState(run.model, 0, 1), []
+    seeds, masks = ForwardState(run.trainer.model, 0, 1), []
     for number, size in enumerate((5, 4, 4)):
         seeds.seed(np.int64(0), np.int64(number))
-        masks.append(run.model.get_layer("drop")(np.ones((size, 6)), training=True))
+        masks.append(run.trainer.model.get_layer("drop")(np.ones((size, 6)), training=True))
     model = reference.built(build)
     first, _, norm, last = model.layers
     reference.train(
@@ -144,7 +144,7 @@ def deep():
 def test_with_many_layers_only_small_or_one_class_parts_are_refused():
     data = table(256)
     data["y"] = (data["X"][:, 0] > 1.5).astype(int)  # So rare that many parts have one class by chance.
-    assert "because the model has 5 such layers" in started(deep, data, micro_batch_size=8).runner.split_note
+    assert "because the model has 5 such layers" in started(deep, data, micro_batch_size=8).trainer.runner.split_note
     with pytest.raises(
         InputError, match=r"as few as 4 examples.* Set micro_batch_size to 16 or more. batch_norm=exact"
     ):
@@ -162,5 +162,5 @@ def test_a_batch_that_fits_is_not_split_and_layers_that_are_called_outside_train
         def call(self, x):
             return self.base(x, training=False)
 
-    assert started(deep, table(5000), batch_size="full").runner.batching.accumulation_steps == 1
-    assert started(OnAFrozenBase, table(), micro_batch_size=2).runner.split_note is None
+    assert started(deep, table(5000), batch_size="full").trainer.runner.batching.accumulation_steps == 1
+    assert started(OnAFrozenBase, table(), micro_batch_size=2).trainer.runner.split_note is None

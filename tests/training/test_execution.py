@@ -124,7 +124,7 @@ def test_no_tensor_of_an_automatic_micro_batch_passes_two_to_the_31():
     data["X"][:, 0, :4, 0] = np.arange(1024, dtype=np.int32)[:, None].view(np.uint8)
     with planning_for(H100):
         run = started(wide_convolution, data, batch_size=1024)
-    assert run.runner.batching.largest_micro_batch == 205  # 256 examples would make exactly 2^31 values.
+    assert run.trainer.runner.batching.largest_micro_batch == 205  # 256 examples would make exactly 2^31 values.
     assert "precision=mixed_bfloat16" in plan(run)["precision"]
 
 

@@ -56,9 +56,9 @@ def same_on_both(model, data, tolerance=1e-4, compiles=True, **settings):
         expected = trained(model, data, **JOB | settings | {"micro_batch_size": 12})
     with long_job_on_a_gpu():
         run = trained(model, data, **JOB | settings)
-    assert run.runner.training.xla == compiles
+    assert run.trainer.runner.training.xla == compiles
     assert_all_close(weights_of(run), weights_of(expected), tolerance)
-    for ours, theirs in zip(*(without_times(it.state.history) for it in (run, expected)), strict=True):
+    for ours, theirs in zip(*(without_times(it.trainer.state.history) for it in (run, expected)), strict=True):
         assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance)
     return run
 
@@ -94,7 +94,7 @@ def test_a_table_with_categories_and_text(micro_batch_size):
     customers(65).to_csv("table.csv", index=False)
     settings = {"label_keys": "churn", "model_dropout": 0, "validation_split": 0.2, "metrics": "accuracy"}
     run = same_on_both("auto", "table.csv", micro_batch_size=micro_batch_size, **settings)
-    assert not any(spec.dtype == tf.string for spec in run.runner.training.loop.graph.inputs)
+    assert not any(spec.dtype == tf.string for spec in run.trainer.runner.training.loop.graph.inputs)
 
 
 class Routes(keras.Model):
@@ -192,7 +192,7 @@ def test_the_steps_around_an_unknown_token_are_not_saved():
         with pytest.raises(InputError, match="the token 10"):
             trained(build, data, **job)
         resumed = started(build, data, **job)
-    assert resumed.state.steps == resumed.learner.update.optimizer.iterations.numpy() <= 75
+    assert resumed.trainer.state.steps == resumed.trainer.learner.update.optimizer.iterations.numpy() <= 75
 
 
 def test_what_lookups_give_counts_towards_the_size_of_a_pack(monkeypatch):
@@ -222,18 +222,18 @@ def test_a_compiled_step_holds_no_int32_variable():
 
     with long_job_on_a_gpu():
         run = started(build, {"X": RANDOM.integers(0, 9, (48, 3)), "y": np.arange(48.0)}, **JOB, micro_batch_size=4)
-    assert run.runner.training.xla
-    assert tf.int32 not in {variable.dtype for variable in run.runner.training.loop.graph.variables}
+    assert run.trainer.runner.training.xla
+    assert tf.int32 not in {variable.dtype for variable in run.trainer.runner.training.loop.graph.variables}
 
 
 def test_built_in_convolutions_train_in_bfloat16_and_are_exported_in_float32():
     run = same_on_both("cnn", IMAGES, tolerance=0.03, model_dropout=0, metrics="brier")
-    assert types_of_convolutions(run.runner.training.loop.graph) == {"bfloat16"}
+    assert types_of_convolutions(run.trainer.runner.training.loop.graph) == {"bfloat16"}
     assert "bfloat16" in plan(run)["precision"]
     with planning_for(H100):
         fit("cnn", IMAGES)
         asked = started("cnn", IMAGES, precision="float32")
-    assert types_of_convolutions(asked.runner.training.loop.graph) == {"float32"}
+    assert types_of_convolutions(asked.trainer.runner.training.loop.graph) == {"float32"}
     model = keras.saving.load_model("out/model/model.keras")
     assert {layer.compute_dtype for layer in model.layers} == {"float32"}
     assert_all_close([serve(X=IMAGES["X"])["y"]], [model(IMAGES["X"])])
@@ -252,7 +252,7 @@ def test_results_are_counted_in_the_background_to_the_same_bits(monkeypatch, equ
     assert not any(thread.name.startswith("count") for thread in threading.enumerate())
     with planning_for(CPU):
         inline = trained("mlp", table(100), model_dropout=0, **job)
-    assert without_times(behind.state.history) == without_times(inline.state.history)
+    assert without_times(behind.trainer.state.history) == without_times(inline.trainer.state.history)
 
 
 def test_a_backup_on_the_device_is_what_running_out_of_memory_goes_back_to(monkeypatch, equal_bits):
@@ -272,7 +272,7 @@ def test_a_backup_on_the_device_is_what_running_out_of_memory_goes_back_to(monke
     monkeypatch.setattr("tapetrain.training.checkpointing._TIME_FOR_BACKUPS", 1e-12)
     with planning_for(H100):
         run = trained("mlp", table(48), model_dropout=0, **JOB)
-    assert run.copies_stay_on_device and run.runner.batching.micro_batch_size == 6
+    assert run.trainer.copies_stay_on_device and run.trainer.runner.batching.micro_batch_size == 6
     assert_identical(weights_of(run), weights_of(expected))
 
 
@@ -282,7 +282,7 @@ def test_a_layer_that_cannot_be_compiled_is_not_tried(capsys):
 
     with long_job_on_a_gpu():
         run = trained(build, IMAGES, **JOB)
-    assert not run.runner.training.xla and "XLA" not in capsys.readouterr().out
+    assert not run.trainer.runner.training.xla and "XLA" not in capsys.readouterr().out
 
 
 def test_a_recurrent_layer_that_only_keras_can_run_is_compiled_on_its_loop():
@@ -291,4 +291,4 @@ def test_a_recurrent_layer_that_only_keras_can_run_is_compiled_on_its_loop():
 
     run = same_on_both(build, {"X": RANDOM.normal(size=(24, 4, 3)), "y": RANDOM.normal(size=24)})
     assert plan(run)["recurrent"] == "'odd' on standard operations, for its activation"
-    assert "CudnnRNNV3" not in operations(run.runner.training.loop.graph.as_graph_def())
+    assert "CudnnRNNV3" not in operations(run.trainer.runner.training.loop.graph.as_graph_def())

@@ -77,8 +77,8 @@ def assert_equals_one_device(name, alone):
     result = json.loads(Path(f"{name}.json").read_text())
     for replica in range(len(result["weights"][0])):
         assert_all_close([copies[replica] for copies in result["weights"]], weights_of(alone))
-    assert result["steps"] == alone.state.steps
-    for ours, theirs in zip(result["history"], alone.state.history, strict=True):
+    assert result["steps"] == alone.trainer.state.steps
+    for ours, theirs in zip(result["history"], alone.trainer.state.history, strict=True):
         assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, abs=1e-5)
     return result
 
@@ -166,7 +166,7 @@ def make():
     assert codes == [0, 0, 0]
     for name, run in zip(("host0", "host1", "two", "two1", "two2", "two3"), [expected[0]] * 2 + expected, strict=True):
         assert_equals_one_device(name, run)
-    assert len(expected[0].state.history) == 2
+    assert len(expected[0].trainer.state.history) == 2
     assert Path("written by host0").exists() and not Path("written by host1").exists()
 
 
@@ -208,12 +208,12 @@ class Calls(Hook):
 inner_loop.CALL_SECONDS = 100
 run, calls = started(build, table(101, classes=None), batch_size=5), Calls()
 run.train([calls])
-assert run.state.steps == 21 and calls.count <= 4 and run.runner.batching.micro_batch_size == 2
+assert run.trainer.state.steps == 21 and calls.count <= 4 and run.trainer.runner.batching.micro_batch_size == 2
 inner_loop.CALL_SECONDS = 0
 fitting = trained(build, table(101, classes=None), batch_size=5, micro_batch_size=2)
 assert_identical(weights_of(run), weights_of(fitting))
-assert without_times(run.state.history) == without_times(fitting.state.history)
-assert_identical(*(list(each.state.last_sums.arrays().values()) for each in (run, fitting)))
+assert without_times(run.trainer.state.history) == without_times(fitting.trainer.state.history)
+assert_identical(*(list(each.trainer.state.last_sums.arrays().values()) for each in (run, fitting)))
 """)
     paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     assert finish([start([sys.executable, "job.py"], PYTHONPATH=paths)])[0] == [0]

@@ -51,7 +51,7 @@ def test_a_token_out_of_range_is_found_in_a_held_out_row():
 def test_an_automatic_micro_batch_counts_the_outputs():
     data = {"X": np.zeros((5000, 4), np.float32), "y": np.arange(5000)}
     run = started("mlp", data, batch_size=4096, model_units=2, xla=False)
-    assert run.runner.batching.micro_batch_size == 2**23 // (4 * (4 + 5000))
+    assert run.trainer.runner.batching.micro_batch_size == 2**23 // (4 * (4 + 5000))
 
 
 @pytest.mark.usefixtures("equal_bits")
@@ -61,8 +61,8 @@ def test_bfloat16_best_weights_come_back_from_a_checkpoint():
         return keras.Sequential([keras.Input((5,)), hidden, keras.layers.Dense(1, "sigmoid")])
 
     job = {"checkpoints": "c", "validation_split": 0.25, "optimizer": "sgd"}
-    best = [np.float32(weight) for weight in trained(build, table(), **job).state.best_weights]
+    best = [np.float32(weight) for weight in trained(build, table(), **job).trainer.state.best_weights]
     resumed = started(build, table(), **job)
-    resumed.model.set_weights([weight * 0 for weight in resumed.model.get_weights()])
-    resumed.choose_weights()
-    assert_identical([weight.astype(np.float32) for weight in resumed.model.get_weights()], best)
+    resumed.trainer.model.set_weights([weight * 0 for weight in resumed.trainer.model.get_weights()])
+    resumed.trainer.choose_weights()
+    assert_identical([weight.astype(np.float32) for weight in resumed.trainer.model.get_weights()], best)

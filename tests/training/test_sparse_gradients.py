@@ -70,8 +70,8 @@ def test_a_long_epoch_is_compiled_but_for_its_short_batch_and_stays_sparse(optim
         return bag_of_words(OPTIMIZERS[optimizer]())
 
     run = trained(build, texts(207), batch_size=8, micro_batch_size=2, epochs=2, shuffle=False, validation_split=0)
-    assert run.runner.training.xla
-    assert "ResourceScatterNdUpdate" in operations(run.runner.training.loop.graph.as_graph_def())
+    assert run.trainer.runner.training.xla
+    assert "ResourceScatterNdUpdate" in operations(run.trainer.runner.training.loop.graph.as_graph_def())
     assert_all_close(weights_of(run), dense_reference(build, texts(207), reference.batches(207, 8, epochs=2)))
 
 
@@ -98,7 +98,7 @@ def test_a_table_with_a_penalty_has_a_dense_gradient():
 
 def test_no_operation_of_a_step_gives_a_whole_table():
     run = started(lambda: bag_of_words(OPTIMIZERS["sgd, global_clipnorm"]()), texts(), batch_size=8, micro_batch_size=3)
-    graph = run.runner.training.loop.graph.as_graph_def(add_shapes=True)
+    graph = run.trainer.runner.training.loop.graph.as_graph_def(add_shapes=True)
     assert {"ResourceGather", "ResourceScatterSub"} <= operations(graph)
     for function in graph.library.function:
         used = {name.split(":")[0] for node in function.node_def for name in node.input}
@@ -117,7 +117,7 @@ def test_a_row_whose_gradient_is_not_finite_skips_the_step_and_leaves_nothing_in
     data = texts(24)
     data["X"][9, 2] = WORDS - 1
     run = trained(build, data, batch_size=8, micro_batch_size=3, shuffle=False)
-    assert (run.state.steps, run.state.skipped) == (2, 1)
+    assert (run.trainer.state.steps, run.trainer.state.skipped) == (2, 1)
     assert_all_close(weights_of(run), dense_reference(build, data, reference.batches(24, 8)[::2]))
 
 

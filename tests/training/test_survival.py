@@ -46,8 +46,8 @@ def test_out_of_memory_halves_the_micro_batch_and_leaves_no_trace(capsys):
     assert "micro_batch_size 5 x accumulation_steps 4 x 1 device; BatchNormalization uses" in capsys.readouterr().out
     fitting = trained(hungry(6), table(), micro_batch_size=5, **job)
     assert_identical(weights_of(run), weights_of(fitting))
-    assert without_times(run.state.history) == without_times(fitting.state.history)
-    assert started(hungry(6), table(), checkpoints="c", **job).runner.batching.micro_batch_size == 5
+    assert without_times(run.trainer.state.history) == without_times(fitting.trainer.state.history)
+    assert started(hungry(6), table(), checkpoints="c", **job).trainer.runner.batching.micro_batch_size == 5
 
 
 @pytest.mark.processes
@@ -55,14 +55,14 @@ def test_out_of_memory_late_in_an_epoch_counts_each_example_once():
     data = table(200)
     data["X"][173, 0] = 77
     run = trained(hungry(3, marked=True, from_device=True), data, batch_size=12, accumulation_steps=2, shuffle=False)
-    assert (run.state.steps, run.state.last_sums.scores["y"]["outcomes"].sum()) == (17, 200)
-    assert run.runner.batching.micro_batch_size == 3
+    assert (run.trainer.state.steps, run.trainer.state.last_sums.scores["y"]["outcomes"].sum()) == (17, 200)
+    assert run.trainer.runner.batching.micro_batch_size == 3
 
 
 def test_validation_halves_its_own_micro_batch(capsys):
     run = trained(hungry(100, 9), table(), validation=table(37, seed=1))
-    assert run.state.last_sums.scores["y"]["outcomes"].sum() == 37
-    assert run.runner.batching.micro_batch_size == 40
+    assert run.trainer.state.last_sums.scores["y"]["outcomes"].sum() == 37
+    assert run.trainer.runner.batching.micro_batch_size == 40
     assert "Out of memory in validation" in capsys.readouterr().out
 
 
@@ -89,9 +89,11 @@ def test_a_non_finite_step_is_as_if_its_batch_were_not_there(call_seconds, monke
     clean = trained(fragile, {"X": np.delete(x, range(16, 24), 0), "y": np.delete(y, range(16, 24))}, **job)
     x[20] = 100
     run = trained(fragile, {"X": x, "y": y}, **job)
-    assert (run.state.steps, run.state.skipped) == (4, 1)
+    assert (run.trainer.state.steps, run.trainer.state.skipped) == (4, 1)
     assert_identical(weights_of(run), weights_of(clean))
-    assert_identical(list(run.state.last_sums.arrays().values()), list(clean.state.last_sums.arrays().values()))
+    assert_identical(
+        list(run.trainer.state.last_sums.arrays().values()), list(clean.trainer.state.last_sums.arrays().values())
+    )
     assert "1 of the epoch's 5 steps were skipped" in capsys.readouterr().err
 
 
@@ -136,7 +138,7 @@ def test_an_epoch_that_could_not_be_read_is_not_in_the_history(monkeypatch):
     Path("train.npz").unlink()
     with pytest.raises(JobError):
         run.train()
-    assert run.state.history == []
+    assert run.trainer.state.history == []
 
 
 def test_a_file_that_vanishes_in_mid_run_is_named(monkeypatch):

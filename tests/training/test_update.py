@@ -59,10 +59,10 @@ def test_any_split_equals_the_whole_batch(
         lambda rows: weights[rows] * reference.cross_entropy(y[rows], model(x[rows])),
     )
     assert_all_close(weights_of(run), model.get_weights())
-    assert run.state.steps == len(batches)
+    assert run.trainer.state.steps == len(batches)
     last = slice(len(batches) // 2, None)
     expected = np.average(losses[last], weights=[len(rows) for rows in batches[last]])
-    assert run.state.history[1]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert run.trainer.state.history[1]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("xla", [False, True])
@@ -80,9 +80,9 @@ def test_one_micro_batch_equals_keras_fit(xla):
     model = reference.built(build)
     model.compile("adam", "binary_crossentropy")
     history = model.fit(x, y, 8, 2, verbose=0, shuffle=False, class_weight={0: 1, 1: 3}).history
-    assert run.runner.training.xla == xla
+    assert run.trainer.runner.training.xla == xla
     assert_all_close(weights_of(run), model.get_weights())
-    assert [record["loss"] for record in run.state.history] == pytest.approx(history["loss"], rel=1e-5)
+    assert [record["loss"] for record in run.trainer.state.history] == pytest.approx(history["loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize("xla", [False, True])
@@ -103,7 +103,7 @@ def test_no_bit_depends_on_where_packs_and_calls_end(xla, monkeypatch):
         monkeypatch.setattr(packs, "LONGEST_SCHEDULE", 2)
     pieces = trained("mlp", table(classes=None), **job)
     assert_identical(weights_of(pieces), weights_of(whole))
-    for ours, theirs in zip(pieces.state.history, whole.state.history, strict=True):
+    for ours, theirs in zip(pieces.trainer.state.history, whole.trainer.state.history, strict=True):
         assert (ours["loss"], ours["rmse"]) == (theirs["loss"], theirs["rmse"])
 
 
@@ -147,7 +147,7 @@ def test_embedding_gradients_and_labels_per_step_with_a_mask():
         lambda rows: tf.reduce_sum(reference.cross_entropy(y[rows], model(x[rows])) * weights[rows], 1),
     )
     assert_all_close(weights_of(run), model.get_weights())
-    assert run.state.last_sums.scores["y"]["actual"].tolist() == np.bincount(y[real]).tolist()
+    assert run.trainer.state.last_sums.scores["y"]["actual"].tolist() == np.bincount(y[real]).tolist()
 
 
 class PartlyUsed(keras.Model):
@@ -216,7 +216,7 @@ def test_100_sizes_in_one_batch_equal_example_by_example_and_trace_once():
         lambda rows: [reference.cross_entropy(y[row], model(images[row][None])[0]) for row in rows],
     )
     assert_all_close(weights_of(run), model.get_weights())
-    assert (run.state.steps, run.model.layers[0].traces) == (2, 1)
+    assert (run.trainer.state.steps, run.trainer.model.layers[0].traces) == (2, 1)
 
 
 @pytest.mark.parametrize(("micro_batch_size", "resident_bytes"), [(10, 2**28), (4, 2**28), (4, 0)])
@@ -239,14 +239,14 @@ def test_updates_per_batch_equal_separate_steps(micro_batch_size, resident_bytes
         model, keras.optimizers.Adam(0.01), repeated, lambda rows: reference.cross_entropy(y[rows], model(x[rows]))
     )
     assert_all_close(weights_of(run), model.get_weights())
-    assert (run.state.steps, run.state.last_sums.scores["y"]["actual"].sum()) == (21, 23)
+    assert (run.trainer.state.steps, run.trainer.state.last_sums.scores["y"]["actual"].sum()) == (21, 23)
 
 
 def test_a_repeated_batch_goes_to_the_device_once():
     run = started(penalised, table(20, classes=3), batch_size=20, micro_batch_size=7, updates_per_batch=50)
-    ((feed, _),) = run.runner.training.stream.of_epoch(0)
+    ((feed, _),) = run.trainer.runner.training.stream.of_epoch(0)
     (pack,) = feed.packs
-    run.runner.close()
+    run.trainer.runner.close()
     assert (pack.micro_batches.inputs["X"].shape, len(pack.schedule)) == ((3, 7, 5), 150)
 
 
@@ -300,7 +300,7 @@ def test_heads_of_different_tasks_each_with_its_own_weights():
 
     reference.train(model, keras.optimizers.Adam(0.02), reference.batches(17, 10), losses)
     assert_all_close(weights_of(run), model.get_weights())
-    assert {"kind_loss", "amount_mae", "flag_roc_auc", "tags_recall"} <= run.state.history[0].keys()
+    assert {"kind_loss", "amount_mae", "flag_roc_auc", "tags_recall"} <= run.trainer.state.history[0].keys()
 
 
 @pytest.mark.parametrize(
@@ -342,8 +342,8 @@ def test_schedules_advance_per_step(job, rate):
 def test_mixed_precision_stays_near_float32(precision):
     job = {"batch_size": 20, "micro_batch_size": 3, "optimizer": "sgd", "lr": 0.1, "epochs": 2}
     mixed, full = (trained(penalised, table(classes=3), precision=policy, **job) for policy in (precision, "float32"))
-    assert mixed.model.layers[0].compute_dtype == precision.removeprefix("mixed_")
-    assert {running.total().dtype.name for running in mixed.learner.update.sums} == {"float32"}
+    assert mixed.trainer.model.layers[0].compute_dtype == precision.removeprefix("mixed_")
+    assert {running.total().dtype.name for running in mixed.trainer.learner.update.sums} == {"float32"}
     assert_all_close(weights_of(mixed), weights_of(full), 2e-3)
     assert keras.config.dtype_policy().name == "float32"
 
@@ -356,6 +356,9 @@ def test_a_float16_overflow_skips_the_whole_step_and_halves_the_scale():
     run = trained(
         build, data | {"y": data["y"] * 30}, precision="mixed_float16", batch_size=8, micro_batch_size=4, epochs=4
     )
-    skipped = run.state.skipped
+    skipped = run.trainer.state.skipped
     assert 0 < skipped < 20
-    assert (run.state.steps, float(run.learner.update.loss_scale.factor)) == (20 - skipped, 2 ** (15 - skipped))
+    assert (run.trainer.state.steps, float(run.trainer.learner.update.loss_scale.factor)) == (
+        20 - skipped,
+        2 ** (15 - skipped),
+    )
