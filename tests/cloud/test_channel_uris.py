@@ -2,10 +2,11 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 from cloud.cloud_support import JOB, sent, uris
-from support import command, save, table
+from support import command, prepared, save, table
 
 LAUNCH = ("launch", *JOB, "--no-wait")
 FOLDERS = {name: f"s3://bucket/data/{name}" for name in ("train", "validation", "test", "code")}
@@ -51,7 +52,7 @@ def test_an_empty_folder_does_not_fall_back_on_its_neighbour(put, capsys):
     put("train/", "train_old/0.npz")
     assert command(*LAUNCH, "--train", "s3://bucket/data/train") == 2
     assert (
-        "There is no .npz, .npy, .csv, .tsv, .csv.gz or .parquet file under s3://bucket/data/train/."
+        "There is no .npz, .npy, .csv, .tsv, .jsonl or .parquet file under s3://bucket/data/train/."
         in capsys.readouterr().err
     )
 
@@ -104,3 +105,27 @@ def test_an_archive_that_only_the_job_may_read_gets_a_warning(refused, bucket, s
 def test_a_model_that_the_job_will_find_is_accepted(flags, put):
     put("a.npz", "code/net.py")
     assert command(*LAUNCH, "--train", "s3://bucket/data/a.npz", *flags) == 0
+
+
+@pytest.mark.parametrize(
+    ("names", "refusal"),
+    [
+        (["20240530_0001_abcde", "_SUCCESS"], ""),
+        (["part-0.parquet", "_delta_log/00.json"], "holds a table of Delta"),
+        (["_temporary/0/part-0.parquet"], "There is no .npz"),
+    ],
+)
+def test_a_prefix_is_judged_as_the_job_will_judge_it(names, refusal, bucket, capsys):
+    parquet = pd.DataFrame({"a": [1, 2], "y": [0, 1]}).to_parquet()
+    for name in names:
+        bucket.put_object(Key=f"data/train/{name}", Body=b"" if name == "_SUCCESS" else parquet)
+    assert command(*LAUNCH, "--train", "s3://bucket/data/train") == (2 if refusal else 0)
+    assert refusal in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["rows.csv.gz", "rows.jsonl.bz2", "rows"])
+def test_an_uploaded_file_is_still_read_as_what_it_is(name, bucket, calls):
+    frame = pd.DataFrame({"a": [1, 2, 3], "y": [0, 1, 0]})
+    frame.to_json(name, orient="records", lines=True) if "jsonl" in name else frame.to_csv(name, index=False)
+    assert command(*LAUNCH, "--train", name) == 0
+    assert len(prepared(uris(sent(calls, "CreateTrainingJob")[0])["train"]).train) == 3

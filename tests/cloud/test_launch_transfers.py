@@ -81,7 +81,7 @@ def test_data_in_s3_is_measured_with_what_inflating_it_needs(bucket, calls, monk
     [
         (
             ("--train", "s3://bucket/typo/"),
-            "There is no .npz, .npy, .csv, .tsv, .csv.gz or .parquet file under s3://bucket/typo/",
+            "There is no .npz, .npy, .csv, .tsv, .jsonl or .parquet file under s3://bucket/typo/",
         ),
         (("--train", "s3://bucket/torn/"), "s3://bucket/torn/0.npz is not a whole .npz"),
         (("--test", "s3://bucket/torn/", "--shuffle", "blocks"), "s3://bucket/torn/0.npz is not a whole .npz"),

@@ -135,7 +135,10 @@ def test_an_object_that_is_replaced_or_deleted_is_named(bucket, from_disk):
 @pytest.mark.parametrize(
     ("uri", "message"),
     [
-        ("s3://bucket/typo.npz", r"s3://bucket/typo\.npz holds no \.npz, .* or \.parquet file; it holds nothing"),
+        (
+            "s3://bucket/typo.npz",
+            r"s3://bucket/typo\.npz holds no \.npz, .* or \.parquet file with data; it holds nothing",
+        ),
         ("s3://absent/data", "Cannot read s3://absent/data: there is no such bucket"),
         ("s3://", "no valid S3 URI"),
         ("s3://bucket/text.npz", r"s3://bucket/text\.npz is not an \.npz archive"),

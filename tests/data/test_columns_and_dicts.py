@@ -15,7 +15,8 @@ from support import command, fit, objects, prepared, save, serve, started, table
 from tapetrain import InputError
 from tapetrain.data import checking
 from tapetrain.data.tasks import infer_heads
-from tapetrain.formats import finding, npz, pieces
+from tapetrain.formats import npz, pieces
+from tapetrain.formats.recognising import FORMATS, Format
 from tapetrain.settings import parse_settings
 
 TABLE = np.column_stack([table(60)["X"], np.arange(60) % 3])
@@ -172,6 +173,6 @@ def test_checkpoints_hold_only_the_statistics_that_a_model_can_use(monkeypatch):
 
 def test_inspect_reads_each_header_once(monkeypatch, capsys):
     read, real = [], npz.list_members
-    monkeypatch.setitem(finding.FORMATS, ".npz", finding.Format(lambda file: read.append(file.path) or real(file)))
+    monkeypatch.setitem(FORMATS, ".npz", Format(lambda file: read.append(file.path) or real(file)))
     assert command("inspect", save("d/a.npz", **table()).parent, "--json") == 0
     assert (read, json.loads(capsys.readouterr().out)["splits"]["train"]["examples"]) == ([Path("d/a.npz")], 40)

@@ -114,7 +114,7 @@ def test_splits_are_read_as_the_training_data_is(capsys):
     written("code,size\n007,1\n", "data/test.csv")
     splits = prepared("data").splits
     assert splits.keys() == {"train", "validation"} and "test.csv has no column 'y'" in capsys.readouterr().err
-    assert splits["validation"].inputs["categories"].take(np.arange(1)).tolist() == [[b"8"]]
+    assert splits["validation"].inputs["categories"].take(np.arange(1)).tolist() == [[b"008"]]
     with pytest.raises(InputError, match=r"is a table, but .* holds arrays"):
         prepared("data/train.csv", validation=save("v.npz", X=np.ones((2, 2)), y=[0, 1]))
 

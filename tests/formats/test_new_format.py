@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from support import assert_identical, command, prepared, save, table, trained, weights_of
-from tapetrain.formats.finding import FORMATS, Format
 from tapetrain.formats.members import Member
+from tapetrain.formats.recognising import FORMATS, Format
 from tapetrain.storage.file import File
 
 

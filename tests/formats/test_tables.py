@@ -111,8 +111,8 @@ def test_shards_may_differ_in_order_and_in_type():
     FRAME[:0].to_csv("data/11.csv", index=False)
     FRAME[20:].rename(columns=str.upper).to_csv("data/12.csv", index=False)
     assert read("data", label_keys="churn") == clean()
-    FRAME[20:].drop(columns="fee").to_csv("data/12.csv", index=False)
-    with pytest.raises(InputError, match=r"12\.csv has no column 'fee'"):
+    FRAME[20:].drop(columns="churn").to_csv("data/12.csv", index=False)
+    with pytest.raises(InputError, match=r"12\.csv has no column 'churn'"):
         read("data", label_keys="churn")
 
 

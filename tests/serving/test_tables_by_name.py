@@ -10,8 +10,9 @@ import pytest
 from support import command, fit, prepared, save, serve, started, table
 from table_support import customers, written
 from tapetrain import InputError
-from tapetrain.base.inputs import Input, TableColumn, served_names
+from tapetrain.base.inputs import Input, served_names
 from tapetrain.base.runtime import keras, tf
+from tapetrain.base.schema import TableColumn
 from tapetrain.serving.finding_arrays import find_data
 from tapetrain.serving.manifest import Manifest, find_version
 from tapetrain.serving.served import Served
@@ -165,7 +166,7 @@ def test_a_csv_with_no_header_may_lack_its_label():
     manifest.heads, manifest.keys["key_0"] = {"key_0": Head("key_0", "binary", 1, (0, 1))}, "0"
     examples, _ = find_data(Path(written("7,2.5,red\n", "new.csv")), manifest, None, Settings())
     assert examples.inputs["numbers"].take(np.arange(1)).tolist() == [[2.5]]
-    arrays = decode(Invocation(b"7,2.5,red", CSV, JSON, False), data.inputs, manifest.numbered_columns).arrays
+    arrays = decode(Invocation(b"7,2.5,red", CSV, JSON, False), data.inputs, manifest.layout).arrays
     assert (arrays["numbers"].tolist(), arrays["categories"].tolist()) == ([[2.5]], [["red"]])
 
 

@@ -79,6 +79,7 @@ class Assembly:
             epochs=settings.epochs,
             recipe=self.choices,
             stage=timing.stage,
+            reads_tables_literally=start.reads_tables_literally,
             architecture=Architecture(config=built.config, padded=built.card.padded) if built.config else None,
         )
         if start.checkpoint:

@@ -49,7 +49,7 @@ def inspect(path: Channel, settings: Settings) -> dict[str, Any]:
         result["splits"] = {split: _split(examples) for split, examples in data.splits.items()}
         if holdout := data.findings.holdout:
             result["splits"]["validation"]["held_out"] = ["held out of the training data", *holdout.notes]
-        settings = settings.with_choices(source.choose_tasks(data, settings))
+        settings = opened.settings.with_choices(source.choose_tasks(data, opened.settings))
         heads, warnings = infer_heads(data.splits, data.statistics, settings)
         if augmentation := augmentation_of(settings.augment, UsersCode(), settings.seed):
             augmentation.try_out(BatchFormat(data.inputs, heads), data.train)

@@ -73,7 +73,8 @@ def prepare(
     with starting_point(settings, code, output, cluster, fetch) as start:
         source = model_source(settings, code, start)
         source.check_settings(settings, resumes=bool(start.checkpoint))
-        opened = open_data(channels.called(code), settings, source.needs, cluster, start.shuffle)
+        needs = source.needs._replace(reads_tables_literally=start.reads_tables_literally)
+        opened = open_data(channels.called(code), settings, needs, cluster, start.shuffle)
         identity.check_same_data(opened.splits, cluster)
         choices = start.choices(settings) | opened.resolved_horizon()
         settings = opened.settings.with_choices(choices)

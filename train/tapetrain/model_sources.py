@@ -48,8 +48,9 @@ class _SavedModel(ModelSource):
         from tapetrain.program.model_card import ModelCard
 
         self._file = file
-        inputs = (ModelCard.inside(file) or ModelCard()).inputs
-        self.needs = DataNeeds(takes_nan=any(described.missing for described in inputs.values()), inputs=inputs)
+        card = ModelCard.inside(file) or ModelCard()
+        takes_nan = any(described.missing for described in card.inputs.values())
+        self.needs = DataNeeds(takes_nan=takes_nan, inputs=card.inputs, layout=card.layout)
 
     def build(self, spec: Spec, data: Data, settings: Settings) -> BuiltModel:
         from tapetrain.program import loading

@@ -12,6 +12,7 @@ from tapetrain.base.console import counted, some
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input, Shape
 from tapetrain.base.names import Task
+from tapetrain.base.schema import NO_CLASS, NO_VALUE
 
 MASKED = float("-inf")  # In predictions: a position that has no label.
 Label = bool | int | float | str
@@ -127,7 +128,8 @@ class Head:
 
     def describe(self) -> str:
         where = f" at each of {self.positions} positions" if self.positions else ""
-        where += "" if self.ignored is None else f", ignoring {self.ignored!r}"
+        if self.ignored is not None:
+            where += ", where a row has it" if self.ignored in (NO_CLASS, NO_VALUE) else f", ignoring {self.ignored!r}"
         if self.task == "other":
             return "labels that only the model's loss reads"
         if self.task == "regression":

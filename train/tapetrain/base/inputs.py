@@ -2,27 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
 
 from tapetrain.base.names import serving_name
+from tapetrain.base.schema import TableColumn
 
 T = TypeVar("T")
 Shape = tuple[int | None, ...]
 # Marks padded time steps for the built-in lstm and tcn. Zero would not do: real steps can be all zeros.
 PADDING = float(np.finfo(np.float32).min)
-
-
-@dataclass(frozen=True)
-class TableColumn:
-    """How one column of a table is read."""
-
-    name: str
-    type: Literal["number", "category", "date", "text", "id"]  # An id is copied exactly, and is never an input.
-    dtype: str  # float32, float64 or string. A date is its seconds since 1970.
-    date_format: str | None = None  # As strptime takes it, where the spelling alone could be read in two ways.
 
 
 class ColumnFacts(NamedTuple):

@@ -18,6 +18,7 @@ _SPLIT_OF = {
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "eval", "holdout"), "validation"),
     **dict.fromkeys(("testing", "test"), "test"),
 }
+_COLUMNS_OF_SPLITS = ("split", "set", "subset", "dataset", "data_split", "dataset_split")
 _SPLIT = f"(?P<split>{'|'.join(_SPLIT_OF)})"
 _USUAL = f"(?P<bare>{'|'.join(INPUT_NAMES + LABEL_NAMES)})"
 _KEY_FORMS = [
@@ -37,6 +38,7 @@ def split_of_key(key: str) -> tuple[str | None, str]:
 
 def split_of_path(parts: tuple[str, ...]) -> str | None:
     """Find the split in `val/0.npz`, `mnist_val.npz` or `testset.npz`. A folder named just so goes first."""
+    parts = _without_columns(parts)
     for part in (*(folder for folder in reversed(parts[:-1]) if folder.lower() in _SPLIT_OF), *reversed(parts)):
         splits = {_SPLIT_OF.get(word) for word in _words(part)} - {None}
         if len(splits) == 1:
@@ -46,6 +48,7 @@ def split_of_path(parts: tuple[str, ...]) -> str | None:
 
 def is_a_weak_guess(parts: tuple[str, ...], unnamed: list[tuple[str, ...]]) -> bool:
     """Whether a split's word may mean something else in this path, beside the paths that name no split."""
+    parts = _without_columns(parts)
     if any(folder.lower() in _SPLIT_OF for folder in parts[:-1]):
         return False
     part = next(part for part in reversed(parts) if _SPLIT_OF.keys() & _words(part))
@@ -57,6 +60,12 @@ def is_a_weak_guess(parts: tuple[str, ...], unnamed: list[tuple[str, ...]]) -> b
     if not rest:  # As test.npz is clear, and test01.npz is not.
         return any(letter.isdigit() for letter in stem)
     return not any(set(rest) <= set(_words("/".join(other))) for other in unnamed)  # mnist_test beside mnist.
+
+
+def _without_columns(parts: tuple[str, ...]) -> tuple[str, ...]:
+    """A folder such as team=dev is a column. Only one such as split=test names a split."""
+    folders = [folder.rpartition("=") for folder in parts[:-1]]
+    return (*(value for name, _, value in folders if name.lower() in ("", *_COLUMNS_OF_SPLITS)), *parts[-1:])
 
 
 def _words(name: str) -> list[str]:

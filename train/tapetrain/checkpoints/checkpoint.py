@@ -35,6 +35,7 @@ class RunDescription(BaseModel):
     epochs: int | None = None  # How many the job that saved it was to train.
     recipe: dict[str, Any] = {}  # The settings that the job filled in.
     stage: Stage = Stage()
+    reads_tables_literally: bool = True  # See `DataNeeds`. A run keeps the way that it began with.
     architecture: Architecture | None = None
 
 

@@ -40,6 +40,10 @@ class StartingPoint:
     def micro_batch_limit(self) -> int | None:
         return self.checkpoint.state.micro_batch_limit if self.checkpoint else None
 
+    @property
+    def reads_tables_literally(self) -> bool:
+        return self.checkpoint.run.reads_tables_literally if self.checkpoint else False
+
     def choices(self, settings: Settings) -> Choices:
         """The settings that the job filled in when the run began, as far as they still hold."""
         choices = dict(self.checkpoint.run.recipe) if self.checkpoint else {}

@@ -32,6 +32,7 @@ class ColumnStatistics:
     has_hours: bool = False  # Whether dates differ in their time of day.
     vocabulary: tuple[str, ...] = ()  # The categories, or a text's words, that occur more than once; commonest first.
     most_words: int = 0  # In a text.
+    rare: float = 0.0  # The share of the categories that are outside the vocabulary.
 
     @property
     def median(self) -> float:
@@ -113,4 +114,7 @@ class _Words:
         total = sum(map(Counter, counts), Counter[str]())
         common = sorted((-count, word) for word, count in total.items() if word and count > 1)[:most]
         vocabulary = tuple(word for _, word in common)
-        return ColumnStatistics(sum(missing) / max(sum(cells), 1), vocabulary=vocabulary, most_words=max(most_words))
+        known, present = -sum(count for count, _ in common), max(sum(cells) - sum(missing), 1)
+        rare = 0.0 if self._splits else 1 - known / present
+        share = sum(missing) / max(sum(cells), 1)
+        return ColumnStatistics(share, vocabulary=vocabulary, most_words=max(most_words), rare=rare)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapetrain.base.heads import Head
+from tapetrain.base.heads import Head, Label
 from tapetrain.base.inputs import ColumnFacts, Input
+from tapetrain.base.schema import NO_CLASS, NO_VALUE, TableLayout
 from tapetrain.data.order import Order
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.series import Series
@@ -77,6 +78,7 @@ class Examples:
     missing_labels: str | None = None  # Why no labels were found, in case the model turns out to need some.
     takes_nan: bool = False  # Whether NaN in an input is a missing value, and no fault.
     table: tuple[ColumnFacts, ...] = ()  # Every column of the table that they come from.
+    layout: TableLayout | None = None
     column_names: dict[str, list[str] | str] = field(default_factory=dict)  # Where an archive names its columns.
     shards: Shards | None = None
     own_only: bool = False  # With shards: whether only this host's examples count.
@@ -104,6 +106,13 @@ class Examples:
         """As the setting would name them."""
         columns = self.inputs.values()
         return [part.name for column in columns for part in column.table_columns] or [column.key for column in columns]
+
+    @property
+    def labels_for_gaps(self) -> dict[str, Label]:
+        """For each head whose label some rows of a table lack: what stands in its place, unless ignore_label does."""
+        columns = {name: column.table_columns[0] for name, column in self.labels.items() if column.table_columns}
+        with_gaps = {name: column for name, column in columns.items() if column.missing and not self.windowed}
+        return {name: NO_CLASS if column.dtype == "string" else NO_VALUE for name, column in with_gaps.items()}
 
     @property
     def stored(self) -> list[StoredColumn]:

@@ -1,5 +1,7 @@
 """Choose which arrays are the inputs, the labels and the weights."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tapetrain.base.console import some
@@ -8,6 +10,8 @@ from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES, WEIGHT_NAMES, serving
 from tapetrain.base.slices import split_key
 from tapetrain.formats.sources import Array, Source
 from tapetrain.settings import NO_KEY, Settings
+
+USUAL_INPUTS, USUAL_LABELS = (*INPUT_NAMES, "arr_0"), (*LABEL_NAMES, "arr_1")
 
 
 class MissingKey(InputError):
@@ -71,6 +75,15 @@ def find_key(source: Source, key: str) -> str:
     raise MissingKey(f"{source.path} has no array {key!r}. It holds {source.listing()}. {advice}")
 
 
+def counterpart(source: Source, key: str, usual: Collection[str] = ()) -> str | None:
+    """Find a training key in other data. One of the `usual` names, such as X, also matches the others."""
+    others = usual if split_of_key(key)[1].lower() in usual else ()
+    for wanted in (key, serving_name(key), *others):
+        with suppress(MissingKey):
+            return find_key(source, wanted)
+    return None
+
+
 def find_array(source: Source, key: str) -> Array:
     return source.arrays[split_key(find_key(source, key))[0]]
 
@@ -121,7 +134,7 @@ def _the_one(source: Source, found: list[str], role: str, advice: str = "") -> s
     problem = f"{some(found)} could each be the {role}" if found else f"no key has a usual name for {role}"
     error = NoLabels if role == "labels" and not found else MissingKey
     setting = role.removesuffix("s") + "_keys"
-    raise error(f"In {source.path}, {problem}. It holds {source.listing()}. Set {setting}.{advice * (not found)}")
+    raise error(f"In {source.path}, {problem}. It holds {source.listing()}. Set {setting}.{'' if found else advice}")
 
 
 def _weight_key(source: Source, given: str | None, taken: tuple[str, ...]) -> str | None:

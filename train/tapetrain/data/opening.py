@@ -126,7 +126,9 @@ def open_examples(part: SplitFiles, peers: Peers = ALONE, names: Sequence[Names 
     columns: dict[str, Column] = dict(stored)
     inputs, labels = ({serving_name(key): columns[key] for key in group} for group in (keys.inputs, keys.labels))
     weights, groups, times = (columns.get(key or "") for key in (keys.weights, keys.group, keys.time))
-    examples = Examples(inputs, labels, weights, fingerprint, tuple(files), groups, times, table=part.table)
+    examples = Examples(
+        inputs, labels, weights, fingerprint, tuple(files), groups, times, table=part.table, layout=part.layout
+    )
     return _checked(replace(examples, column_names={serving_name(key): found for key, found in named.items()}))
 
 

@@ -1,6 +1,6 @@
 """Set a job's data up: `open_data` reads the files' headers, and `load` then reads and checks the examples."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tapetrain.base import console
@@ -52,7 +52,7 @@ class OpenedData:
 
     splits: Splits
     channels: Channels
-    settings: Settings  # With `shuffle` and `check` resolved.
+    settings: Settings  # With `shuffle`, `check` and `ignore_label` resolved.
     needs: DataNeeds
     peers: Peers
 
@@ -85,6 +85,8 @@ class OpenedData:
             if inputs[name].columns or inputs[name].missing
         }
         for name, columns in by_column.items():
+            if not self.needs.inputs:  # A model that is fine-tuned keeps its vocabularies.
+                inputs[name] = _with_vocabularies(inputs[name], columns)
             if check.measure_inputs and inputs[name].dtype != "string":
                 means, variances = [column.mean for column in columns], [column.spread**2 for column in columns]
                 findings.statistics["train"].inputs[name] = InputStatistics(mean=means, variance=variances)
@@ -99,6 +101,14 @@ class OpenedData:
         return {split: examples.staged(held) for split, examples in splits.items()}
 
 
+def _with_vocabularies(described: Input, statistics: list[ColumnStatistics]) -> Input:
+    columns = [
+        replace(column, vocabulary=found.vocabulary if column.type == "category" else (), rare=found.rare)
+        for column, found in zip(described.columns, statistics, strict=False)
+    ]
+    return replace(described, columns=tuple(columns))
+
+
 def open_data(
     channels: Channels,
     settings: Settings,
@@ -111,7 +121,10 @@ def open_data(
     splits = find_splits(channels, settings, needs, peers, listing)
     with scratch.located_in(settings.scratch_dir):
         shuffle = _resolved_shuffle(splits, channels, settings, peers, earlier_shuffle)
-    resolved = {"shuffle": shuffle, "check": settings.check or ("quick" if channels.on_demand else "full")}
+    resolved: Choices = {"shuffle": shuffle, "check": settings.check or ("quick" if channels.on_demand else "full")}
+    if gaps := {name: str(label) for part in splits.values() for name, label in part.labels_for_gaps.items()}:
+        given = settings.per_head("ignore_label", splits["train"].labels)
+        resolved["ignore_label"] = gaps | {name: label for name, label in given.items() if label is not None}
     return OpenedData(splits, channels, settings.model_copy(update=resolved), needs, peers)
 
 

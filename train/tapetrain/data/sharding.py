@@ -15,9 +15,10 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.names import natural_order
 from tapetrain.base.peers import Peers
 from tapetrain.data.examples import Examples, Shards
-from tapetrain.formats.finding import DATA_FILES, find_sources
+from tapetrain.formats.finding import find_sources
 from tapetrain.formats.held import Group, Held, read_groups
 from tapetrain.formats.members import MemberElsewhere
+from tapetrain.formats.recognising import DATA_FILES
 from tapetrain.formats.sources import Source, source_of
 
 

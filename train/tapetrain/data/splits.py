@@ -11,8 +11,18 @@ from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import ColumnFacts
 from tapetrain.base.names import INPUT_NAMES, WEIGHT_NAMES, is_a_weak_guess, natural_order, split_of_key
+from tapetrain.base.schema import TableLayout
 from tapetrain.base.slices import split_key
-from tapetrain.data.keys import Keys, MissingKey, choose_keys, find_array, find_key
+from tapetrain.data.keys import (
+    USUAL_INPUTS,
+    USUAL_LABELS,
+    Keys,
+    MissingKey,
+    choose_keys,
+    counterpart,
+    find_array,
+    find_key,
+)
 from tapetrain.formats.sources import Source
 from tapetrain.settings import Settings
 
@@ -30,7 +40,8 @@ _WAY_OUT = "To use them, put train, val or test in their names, or give them as 
 class SplitFiles:
     sources: list[Source]
     keys: Keys
-    table: tuple[ColumnFacts, ...] = ()  # If the sources were converted from tables: all columns of those.
+    table: tuple[ColumnFacts, ...] = ()  # If the sources were converted from tables: all columns of those,
+    layout: TableLayout | None = None  # and how they are written.
 
 
 def choose_splits(
@@ -192,17 +203,11 @@ def _refuse_held_out_keys(source: Source, input_keys: Collection[str]) -> None:
 
 def _keys_like(train: Keys, source: Source, settings: Settings) -> Keys:
     """Find the training keys in another split, which may use other usual names and may lack weights."""
-    try:
-        keys = Keys(*(tuple(find_key(source, key) for key in group) for group in (train.inputs, train.labels)))  # type: ignore[arg-type]
-    except MissingKey:
-        keys = choose_keys(source, settings.model_copy(update=dict.fromkeys(("weight_key", "group_key", "time_key"))))
-    if settings.window:  # Its series are found as the training data's are.
-        keys = replace(keys, group=train.group and find_key(source, train.group))
-    with suppress(MissingKey):
-        keys = replace(keys, group=train.group and find_key(source, train.group))
-    with suppress(MissingKey):
-        keys = replace(keys, time=train.time and find_key(source, train.time))
-    try:
-        return replace(keys, weights=train.weights and find_key(source, train.weights))
-    except MissingKey:
-        return replace(keys, weights=None)
+    inputs, labels = (
+        tuple(counterpart(source, key, usual if len(keys) == 1 else ()) or find_key(source, key) for key in keys)
+        for keys, usual in ((train.inputs, USUAL_INPUTS), (train.labels, USUAL_LABELS))
+    )
+    weights, group, time = (key and counterpart(source, key) for key in (train.weights, train.group, train.time))
+    if settings.window and train.group:  # Its series are found as the training data's are.
+        group = find_key(source, train.group)
+    return Keys(inputs, labels, weights, group, time)

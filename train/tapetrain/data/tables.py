@@ -6,18 +6,24 @@ The inputs of one type become one array, so 500 columns are at most five inputs.
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from tapetrain.base import spelling
 from tapetrain.base.console import counted, some
 from tapetrain.base.errors import InputError
-from tapetrain.base.inputs import ColumnFacts, TableColumn, bundle_name
+from tapetrain.base.heads import Label
+from tapetrain.base.inputs import ColumnFacts, bundle_name
 from tapetrain.base.names import LABEL_NAMES, WEIGHT_NAMES, natural_order, serving_name
 from tapetrain.base.peers import Peers
+from tapetrain.base.schema import NO_CLASS, NO_VALUE, TableColumn, TableLayout
 from tapetrain.data.keys import Keys, MissingKey, NoLabels
 from tapetrain.data.needs import DataNeeds
+from tapetrain.data.shards_of_tables import laid_out, with_all_columns, with_one_header
 from tapetrain.data.splits import SplitFiles
 from tapetrain.formats.sources import Source
+from tapetrain.formats.tables import dates
 from tapetrain.formats.tables.column_types import Typed, find_types
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
-from tapetrain.formats.tables.table import match_names
+from tapetrain.formats.tables.csv_file import CsvTable
+from tapetrain.formats.tables.table import Table, match_names
 from tapetrain.settings import NO_KEY, Settings
 
 NAN_REFUSAL = "Fill it in, or set allow_nan=true if your model takes NaN for a missing value."
@@ -45,38 +51,62 @@ def convert_splits(
     peers: Peers,
 ) -> dict[str, SplitFiles]:
     """An `optional` split is passed over if it lacks columns."""
-    train, first = sources["train"], sources["train"][0]
-    known = [column for described in needs.inputs.values() for column in described.columns]
+    train, partial = _aligned(sources["train"], settings, needs)
+    first, known = train[0], needs.input_columns
     roles = _roles(first, settings, known)
-    types = _types(train, roles, settings, peers)
+    types = _types(train, roles, settings, needs, peers)
     roles = replace(roles, time=roles.time or _time_by_type(first, roles, types, settings))
+    if lacked := [name for name in (*roles.labels, roles.weights, roles.group, roles.time) if name in partial]:
+        for source in sources["train"]:
+            held_names(source, [name for name in lacked if name])
     inputs = known or _inputs(roles, types, settings, needs.sorts_columns)
-    bundles = [*input_bundles(inputs, types, needs.takes_nan), *_role_bundles(roles, types, settings)]
+    bundles = [*input_bundles(inputs, types, needs.takes_nan), *_role_bundles(roles, types, settings, needs)]
     conversion = _converted(train, bundles, settings, warnings, peers)
     constant = _constant(conversion, bundles) - set(roles.labels) if roles.inputs is None else set()
     facts = _facts(first, roles, types, bundles, conversion, constant)
-    bundles = [kept for bundle in bundles if (kept := _without(bundle, constant)).columns]
+    bundles = [conversion.settled(kept) for bundle in bundles if (kept := _without(bundle, constant)).columns]
     if not (input_keys := tuple(bundle.key for bundle in bundles if bundle.is_input)):
         left_out = "; ".join(f"{fact.name!r} is {fact.role}" for fact in facts[:10])
         raise InputError(f"{first.path} has no column left to be an input: {left_out}. Name some in input_keys.")
     keys = Keys(input_keys, tuple(roles.labels), roles.weights, roles.group, roles.time)
-    found = {"train": SplitFiles(conversion.sources(bundles), keys, facts)}
-    for split, files in sources.items():
-        if split != "train" and (
-            part := _other_split(files, bundles, keys, split in optional, settings, warnings, peers)
-        ):
+    layout = _layout(first, bundles, roles)
+    if filled := [name for name in layout.inputs if name in partial]:
+        warnings.append(f"Only some of the training files have the column {some(filled)}. It is missing in the others.")
+    found = {"train": SplitFiles(conversion.sources(bundles), keys, facts, layout)}
+    for split in (split for split in sources if split != "train"):
+        files = [source.with_table(_as_stored) if needs.reads_tables_literally else source for source in sources[split]]
+        if part := _other_split(files, layout, bundles, keys, split in optional, settings, warnings, peers):
             found[split] = part
-    for source in train[1:]:
-        if extra := source.arrays.keys() - match_names(first.arrays, source.arrays).values():
-            warnings.append(
-                f"{source.path} has the column {some(sorted(extra))}, which {first.path} lacks. It is not used."
-            )
-            break
     return found
+
+
+def _aligned(train: list[Source], settings: Settings, needs: DataNeeds) -> tuple[list[Source], list[str]]:
+    """Give the training files with the same columns, and the names of those that only some files have."""
+    train = with_one_header(train, [*(settings.label_keys or ()), *(settings.input_keys or ())], needs.layout)
+    if needs.reads_tables_literally:
+        return [source.with_table(_as_stored) for source in train], []
+    if settings.input_keys is None and not needs.inputs:
+        return with_all_columns(train, settings.ignore_keys or ())
+    wanted = settings.input_keys or [column.name for column in needs.input_columns]
+    held = {name for source in train for name in source.arrays}
+    return with_all_columns(train, held - set(match_names(wanted, held).values()))
+
+
+def _as_stored(table: Table) -> Table:
+    return table.without_metadata()
+
+
+def _layout(first: Source, bundles: list[Bundle], roles: _Roles) -> TableLayout:
+    inputs = tuple(column.name for bundle in bundles if bundle.is_input for column in bundle.columns)
+    labels = tuple(bundle.columns[0] for bundle in bundles if bundle.key in roles.labels)
+    is_numbered = all(name.isdecimal() for name in first.arrays)
+    has_header = first.table.has_header if first.table else not is_numbered
+    return TableLayout(tuple(first.arrays), inputs, labels, first.separator, has_header)
 
 
 def _other_split(
     files: list[Source],
+    layout: TableLayout,
     bundles: list[Bundle],
     keys: Keys,
     optional: bool,
@@ -85,11 +115,12 @@ def _other_split(
     peers: Peers,
 ) -> SplitFiles | None:
     """A split other than the training data may lack the columns that only training needs."""
-    for role in ("weights",) if settings.window else ("weights", "group", "time"):
-        if (name := getattr(keys, role)) and not match_names([name], files[0].arrays):
-            keys = replace(keys, **{role: None})  # type: ignore[arg-type]
-    bundles = [bundle for bundle in bundles if bundle.key in keys.all]
     try:
+        files = [laid_out(source, layout) for source in files]
+        for role in ("weights",) if settings.window else ("weights", "group", "time"):
+            if (name := getattr(keys, role)) and not match_names([name], files[0].arrays):
+                keys = replace(keys, **{role: None})  # type: ignore[arg-type]
+        bundles = [bundle for bundle in bundles if bundle.key in keys.all]
         held_names(files[0], [column.name for bundle in bundles for column in bundle.columns])
     except InputError as error:
         if not optional:
@@ -164,10 +195,12 @@ def _listing(source: Source) -> str:
     if source.table and not source.table.has_header:
         last = len(source.arrays) - 1
         return f"It has no header, so its columns are named 0 to {last}: label_keys=0 takes the first for the label."
+    if isinstance(source.table, CsvTable):
+        return f"Its columns are {some(source.arrays, 100)}. If that is no header, give the label's place, from 0."
     return f"Its columns are {some(source.arrays, 100)}."
 
 
-def _types(train: list[Source], roles: _Roles, settings: Settings, peers: Peers) -> dict[str, Typed]:
+def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNeeds, peers: Peers) -> dict[str, Typed]:
     """The host with the first file decides, so that all hosts agree."""
     first, by_name = train[0], settings.column_types or {}
     with_roles = {*roles.labels, roles.weights, roles.group, roles.time}
@@ -181,15 +214,20 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, peers: Peers)
     if not names:
         raise InputError(f"ignore_keys names every column of {first.path}. Leave some for the inputs.")
     given = {spelling: by_name[name] for name, spelling in match_names(by_name, first.arrays).items()}
-    own = find_types(train, names, given) if first.table else {}
-    told = next(filter(None, peers.gather({name: typed.model_dump() for name, typed in own.items()})))
-    return {name: Typed(**told[name]) for name in names}
+    trained = {column.name: column for column in (*(needs.layout.labels if needs.layout else ()), *needs.input_columns)}
+    known = {spelling: Typed(column=trained[name]) for name, spelling in match_names(trained, names).items()}
+    new = [name for name in names if name not in known]
+    own = find_types(train, new, given, needs.reads_tables_literally) if first.table and new else {}
+    told = max(peers.gather({name: typed.model_dump() for name, typed in own.items()}), key=len)
+    return {name: known.get(name) or Typed(**told[name]) for name in names}
 
 
 def _time_by_type(source: Source, roles: _Roles, types: dict[str, Typed], settings: Settings) -> str | None:
     if not settings.window or settings.time_key is not None:
         return None
     found = [name for name, typed in types.items() if typed.column.type == "date" and name not in roles.ignored]
+    found = [name for name in found if types[name].column.date_format != dates.TIME_OF_DAY and name not in roles.labels]
+    found = [name for name in found if types[name].column.date_format != dates.COMPACT] or found
     if len(found) > 1:
         raise InputError(f"In {source.path}, {some(found)} could each be the time. Set time_key, or to [] for none.")
     return found[0] if found else None
@@ -232,7 +270,7 @@ def input_bundles(columns: Sequence[TableColumn], taken: Collection[str], allow_
     ]
 
 
-def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings) -> list[Bundle]:
+def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings, needs: DataNeeds) -> list[Bundle]:
     bundles = {}
     if name := roles.group:
         bundles[name] = Bundle(name, (TableColumn(name, "category", "string"),), refusal="Each row needs its group.")
@@ -241,19 +279,40 @@ def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings) ->
             column = TableColumn(name, "date", "float64")
         bundles[name] = Bundle(name, (replace(column, dtype="float64"),), refusal="Each row needs its time.")
     if name := roles.weights:
-        bundles[name] = Bundle(name, (TableColumn(name, "number", "float64"),), refusal="Each row needs a weight.")
+        column = replace(types[name].column, name=name, type="number", dtype="float64")
+        bundles[name] = Bundle(name, (column,), refusal="Each row needs a weight.")
     stated = match_names(settings.column_types or (), types).values()
+    trained = {column.name: column for column in needs.layout.labels} if needs.layout else {}
+    ignored = settings.per_head("ignore_label", list(map(serving_name, roles.labels)))
+    fills_gaps = len(roles.labels) > 1 and not (
+        settings.window or needs.needs_every_label or needs.reads_tables_literally
+    )
     for name in roles.labels:
-        column = _label_column(types[name], name in stated)
+        column = trained.get(name) or _label_column(types[name], name in stated, fills_gaps)
         # Leaving a row out of a series would splice the stretches around it. Numbers get NaN there.
-        refusal = "A series needs a class in each row." * bool(settings.window and column.dtype == "string")
-        bundles[name] = Bundle(name, (column,), needed=not settings.window, refusal=refusal)
+        refusal = "A series needs a class in each row." if settings.window and column.dtype == "string" else ""
+        filler = filler_for(column, ignored[serving_name(name)]) if fills_gaps else None
+        bundles[name] = Bundle(name, (column,), needed=not settings.window, filler=filler, refusal=refusal)
     return list(bundles.values())
 
 
-def _label_column(typed: Typed, is_stated: bool) -> TableColumn:
+def filler_for(label: TableColumn, ignored: Label | None) -> float | str:
+    """What stands for this label in a row that has only others. It is the label that the head ignores."""
+    if label.dtype == "string":
+        return NO_CLASS if ignored is None else str(ignored)
+    number = spelling.literal(ignored)
+    return number if isinstance(number, int | float) else NO_VALUE
+
+
+def _label_column(typed: Typed, is_stated: bool, fills_gaps: bool) -> TableColumn:
     """Labels stay as the user wrote them. Where column_types says that they are categories, even NA is one."""
-    name, type = typed.column.name, typed.column.type
+    column = typed.as_label or typed.column
+    name, type = column.name, column.type
+    if typed.doubtful_word and not is_stated:
+        raise InputError(
+            f"The label {name!r} has {typed.doubtful_word!r} beside a few whole numbers. If that is a class, set "
+            f"column_types to {name}=category. If it is a missing value, set it to {name}=number."
+        )
     if type == "date":
         raise InputError(f"The label {name!r} holds dates. Predict a number, such as the days from another date.")
     if typed.twins and not is_stated:
@@ -261,10 +320,10 @@ def _label_column(typed: Typed, is_stated: bool) -> TableColumn:
             f"The label {name!r} has both {typed.twins[0]!r} and {typed.twins[1]!r}. Spell them alike, or, if they "
             f"are two classes, set column_types to {name}=category."
         )
-    if typed.is_typed_bool:
+    if typed.is_typed_bool and not (fills_gaps and typed.missing):
         return TableColumn(name, "number", "bool")
     if type == "number" and not typed.is_bool:
-        return TableColumn(name, "number", "float64")
+        return replace(column, dtype="float64")
     return TableColumn(name, "text" if is_stated else "category", "string")
 
 

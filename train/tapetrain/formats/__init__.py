@@ -1,1 +1,1 @@
-"""From files, or a dict of arrays, to columns of examples. `finding.FORMATS` lists the formats."""
+"""From files, or a dict of arrays, to columns of examples. `recognising.FORMATS` lists the formats."""

@@ -13,8 +13,9 @@ from isal import isal_zlib
 from tapetrain.base import slices
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
-from tapetrain.base.inputs import Shape, TableColumn
+from tapetrain.base.inputs import Shape
 from tapetrain.base.peers import ALONE, Peers
+from tapetrain.base.schema import TableColumn
 from tapetrain.formats.array_objects import ObjectRows
 from tapetrain.formats.members import MemberInFile
 from tapetrain.formats.pieces import Piece, pieces_of, take_from, with_columns

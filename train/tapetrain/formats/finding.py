@@ -1,49 +1,21 @@
-"""The table of formats, and the search for a channel's sources."""
+"""Find a channel's sources, and read their headers."""
 
-import os
-import pkgutil
-import re
-from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePath
-from typing import NamedTuple
 
 from tapetrain.base import console
 from tapetrain.base.channels import Channel, DataFunction, GivenArrays, GivenTable
 from tapetrain.base.errors import InputError
-from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES, natural_order, split_of_key
+from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES, split_of_key
 from tapetrain.base.user_code import UsersCode
-from tapetrain.formats import dicts, npz
-from tapetrain.formats.members import Member
+from tapetrain.formats import dicts
+from tapetrain.formats.listing import Entries, Entry, data_files, list_folder
+from tapetrain.formats.recognising import DATA_FILES, FORMATS, suffix_by_content, suffix_by_name
 from tapetrain.formats.sources import Name, Source, source_of
-from tapetrain.formats.tables.table import ColumnHeader
+from tapetrain.formats.tables.table import ColumnHeader, EmptyTable
 from tapetrain.storage.file import File
 from tapetrain.storage.local import LocalFile
 from tapetrain.storage.spans import MOST_THREADS, in_threads
-
-
-class Format(NamedTuple):
-    list_members: Callable[[File], Sequence[Member]]
-    by_folder: bool = False  # Whether each file is one array, and a folder of them is one source.
-    is_table: bool = False
-
-
-def _table(place: str) -> Format:
-    """The format of a subclass of `Table`, which is imported only when such a file is met."""
-    return Format(lambda file: pkgutil.resolve_name(f"tapetrain.formats.tables.{place}")(file).members(), is_table=True)
-
-
-# By the end of a file's name.
-FORMATS = {
-    ".npz": Format(npz.list_members),
-    ".npy": Format(npz.list_members, by_folder=True),
-    **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz"), _table("csv_file:CsvTable")),
-    **dict.fromkeys((".parquet", ".pq"), _table("parquet_file:ParquetTable")),
-}
-DATA_FILES = ".npz, .npy, .csv, .tsv, .csv.gz or .parquet"
-Listing = dict[Name, Callable[[], File]]  # Only files that are data get opened.
-# Hidden files, macOS's leftovers, and a job's own checkpoints, since an output may lie inside the data's folder.
-_NOT_DATA = re.compile(r"\..*|__MACOSX|checkpoint-[0-9]{8,}\.npz", re.DOTALL)
 
 
 def find_sources(channel: Channel, may_be_empty: bool = False) -> list[Source]:
@@ -56,70 +28,84 @@ def find_sources(channel: Channel, may_be_empty: bool = False) -> list[Source]:
         from tapetrain.formats.tables.typed import given_table
 
         return [source_of(str(channel), (), given_table(channel).members())]
-    listing = _list_local(channel) if isinstance(channel, Path) else _list_s3(channel)
-    if not isinstance(listing, dict):  # A file that is given by name needs no suffix.
-        name: Name = (PurePath(channel).name,)
-        return [source_of(channel, name, (format_of(name[-1]) or FORMATS[".npz"]).list_members(listing))]
-    names = sorted(listing, key=lambda name: [natural_order(part) for part in name])
-    formats = {name: format for name in names if (format := format_of(name[-1]))}
-    if not all(format.is_table for format in formats.values()):  # Beside arrays, a CSV is more likely their notes.
-        formats = {name: format for name, format in formats.items() if not format.is_table}
+    found = _list_local(channel) if isinstance(channel, Path) else _list_s3(channel)
+    if not isinstance(found, dict):
+        return [source_of(channel, (PurePath(channel).name,), FORMATS[suffix_of(found)].list_members(found))]
+    sources = _sources_in(channel, found)
+    if not sources and not may_be_empty:
+        held = console.some(sorted(name[-1] for name in found if not name[-1].startswith("."))) or "nothing"
+        raise InputError(f"{channel} holds no {DATA_FILES} file with data; it holds {held}.")
+    return sources
+
+
+def suffix_of(file: File) -> str:
+    """The format of a file that is given by name. Where none fits, the reader of archives says what is wrong."""
+    return suffix_by_name(str(file.path)) or suffix_by_content(file) or ".npz"
+
+
+def _sources_in(folder: Path | str, entries: Entries) -> list[Source]:
+    threads = 1 if isinstance(folder, Path) else MOST_THREADS
+    formats = data_files(folder, entries, threads)
     groups: dict[Name, list[Name]] = {}
     for name, format in formats.items():
         groups.setdefault(name[:-1] if format.by_folder else name, []).append(name)
-    if not all(format.by_folder for format in formats.values()):
+    if not all(format.by_folder or format.is_table for format in formats.values()):
         groups = {name: files for name, files in groups.items() if files == [name] or _is_data_set(files)}
-    if not groups and not may_be_empty:
-        held = console.some(name[-1] for name in names) or "nothing"
-        raise InputError(f"{channel} holds no {DATA_FILES} file; it holds {held}.")
+    has_arrays = not all(format.is_table for format in formats.values())
 
-    def read_headers(name: Name) -> Source:
-        path = channel.joinpath(*name) if isinstance(channel, Path) else "/".join((channel.removesuffix("/"), *name))
-        members = [member for file in groups[name] for member in formats[file].list_members(listing[file]())]
+    def read_headers(name: Name) -> Source | None:
+        path = folder.joinpath(*name) if isinstance(folder, Path) else "/".join((folder.removesuffix("/"), *name))
+        progress.advance(1)
+        try:
+            members = [member for file in groups[name] for member in formats[file].list_members(entries[file].open())]
+        except InputError as error:
+            if has_arrays and formats[groups[name][0]].is_table:
+                console.warn(f"{path} is passed over, since the folder holds arrays.")
+            elif not isinstance(error, EmptyTable):
+                raise
+            return None
         if members and isinstance(members[0], ColumnHeader):
             members = members[0].table.members(folders=name[:-1])
-        progress.advance(1)
         return source_of(path, name, members)
 
     with console.progress("Reading headers", len(groups), "files") as progress:
-        return in_threads(read_headers, list(groups), 1 if isinstance(channel, Path) else MOST_THREADS)
+        sources = list(filter(None, in_threads(read_headers, list(groups), threads)))
+    return _without_notes(sources) if has_arrays else sources
 
 
-def _list_local(channel: Path) -> File | Listing:
+def _without_notes(sources: list[Source]) -> list[Source]:
+    """Beside arrays, a table is more likely their notes, unless it has a column of labels."""
+    tables = [source for source in sources if source.is_table]
+    arrays = [source for source in sources if not source.is_table]
+    for table in tables:
+        if any(column.lower() in LABEL_NAMES for column in table.arrays):
+            raise InputError(
+                f"{table.path} looks like data, but {arrays[0].path} holds arrays, and a job reads only one kind. "
+                "Give each kind a folder of its own."
+            )
+    if tables:
+        paths = console.some(str(table.path) for table in tables)
+        console.warn(f"{paths} is passed over, since the folder holds arrays.")
+    return arrays
+
+
+def _list_local(channel: Path) -> File | Entries:
     if channel.is_file():
         return LocalFile(channel)
     if not channel.is_dir():
         raise InputError(f"There is no file or folder {channel}.")
-    return {path.relative_to(channel).parts: partial(LocalFile, path) for path in _walk(channel, set())}
+    return list_folder(channel)
 
 
-def _list_s3(uri: str) -> File | Listing:
+def _list_s3(uri: str) -> File | Entries:
     from tapetrain.storage.s3 import find_objects  # Late, since most jobs never need boto3.
 
     if not isinstance(found := find_objects(uri), dict):
         return found
-    files = {tuple(key.split("/")): file for key, file in found.items()}
-    return {name: partial(files.__getitem__, name) for name in files if not any(map(_NOT_DATA.fullmatch, name))}
-
-
-def format_of(file_name: str) -> Format | None:
-    return next((format for suffix, format in FORMATS.items() if file_name.lower().endswith(suffix)), None)
+    return {tuple(key.split("/")): Entry(partial(found.__getitem__, key), not file.size) for key, file in found.items()}
 
 
 def _is_data_set(npy_files: list[Name]) -> bool:
     """Whether .npy files are named like inputs and labels. Beside .npz files, any others are ignored."""
     names = {split_of_key(PurePath(name[-1]).stem)[1].lower() for name in npy_files}
     return bool(names.intersection(INPUT_NAMES) and names.intersection(LABEL_NAMES))
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if folder.resolve() in seen:  # A link may lead in a circle.
-        return
-    seen.add(folder.resolve())
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    for entry in entries:
-        if not _NOT_DATA.fullmatch(entry.name):
-            yield from _walk(Path(entry), seen) if entry.is_dir() else [Path(entry)]

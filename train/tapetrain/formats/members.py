@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from tapetrain.base.errors import InputError
-from tapetrain.base.inputs import TableColumn
+from tapetrain.base.schema import TableColumn
 from tapetrain.storage.file import File, Place, Ranges
 
 CHUNK_BYTES = 2**20  # How much a scan gives at a time.

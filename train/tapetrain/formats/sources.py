@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -71,6 +71,16 @@ class Source:
         """The table's reader, if this host has the file."""
         first = next((array.members[0] for array in self.arrays.values()), None)
         return first.table if isinstance(first, ColumnHeader) else None
+
+    @property
+    def separator(self) -> str:
+        return self.table.separator if self.table else ","
+
+    def with_table(self, change: Callable[[Table], Table]) -> "Source":
+        """The source of the changed table. One that another host has stays as it is."""
+        if not self.table:
+            return self
+        return replace(self, arrays={it.key: Array(it.key, (it,)) for it in change(self.table).members()})
 
     def contents(self, most_apart: int) -> list[Array]:
         """List each member once. More than `most_apart` numbered members are listed as one array."""

@@ -11,6 +11,7 @@ from tapetrain.base.heads import Label
 from tapetrain.base.inputs import PADDING, Input
 from tapetrain.base.job_files import CLASS_FILES, KERAS_FILE
 from tapetrain.base.runtime import keras
+from tapetrain.base.schema import TableLayout
 
 _MEMBER = "tapetrain.json"  # Keras passes over members that it does not know.
 
@@ -26,6 +27,7 @@ class ModelCard(BaseModel):
     padded: bool = False  # Whether the model takes examples of different lengths padded with PADDING.
     heads: dict[str, KnownHead] = {}  # By the model's output.
     inputs: dict[str, Input] = {}  # Those that come from a table, or that may have missing values.
+    layout: TableLayout | None = None  # Of that table.
 
     def head_of(self, output: str, outputs: int) -> KnownHead | None:
         return next(iter(self.heads.values())) if len(self.heads) == outputs == 1 else self.heads.get(output)

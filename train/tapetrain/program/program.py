@@ -90,6 +90,10 @@ def bind(built: BuiltModel, network: Network | None, data: Data, settings: Setti
 
 
 def _check_settings(model: keras.Model, own: list[str], own_loss: bool, data: Data, settings: Settings) -> None:
+    if own_loss and (with_gaps := [name for part in data.splits.values() for name in part.labels_for_gaps]):
+        raise InputError(
+            f"Some rows have no label {with_gaps[0]!r}, which the model's own {own[0]} cannot skip. Drop those rows."
+        )
     if own_loss and (given := [name for name in _FOR_THE_JOBS_LOSS if getattr(settings, name) is not None]):
         raise InputError(f"The model computes its loss in its own {own[0]}, so {given[0]} cannot apply. Leave it out.")
     if own and keras_compat.compile_arguments(model).get("run_eagerly"):

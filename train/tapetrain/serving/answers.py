@@ -19,10 +19,13 @@ from tapetrain.data.streaming.loader import Loader
 from tapetrain.formats.columns import Column
 from tapetrain.formats.scanned import Scanned
 from tapetrain.metrics.sums import Arrays
+from tapetrain.serving.drift import Drift
 from tapetrain.serving.manifest import MASK, Manifest
 
 if TYPE_CHECKING:
     from tapetrain.serving.served import Served
+
+_FEWEST_TELLING_ROWS = 5
 
 
 class Answer(NamedTuple):
@@ -58,10 +61,13 @@ def batches_of_answers(
     }
     labels = {name: Scanned(column.scan(), every_row) for name, column in examples.labels.items()}
 
+    drift = Drift(manifest.inputs)
+
     def answer(rows: np.ndarray) -> Answer:
         request = {name: column.take(rows) for name, column in inputs.items()}
         for name, values in request.items():
             _check_fits(examples.inputs[name], rows, values, format.input_dtype(name))
+        drift.add(request)
         outputs = model(request)
         masks = {name: outputs.pop(name + MASK) for name in manifest.heads if name + MASK in outputs}
         return Answer(rows, outputs, masks, {name: column.take(rows) for name, column in labels.items()}, request)
@@ -70,6 +76,8 @@ def batches_of_answers(
         for step in range(loader.batching.steps_per_epoch):
             yield [answer(np.array(micro.positions)) for micro in loader.micro_batches(0, step)]
             progress.advance(len(loader.batching.batch(step)))
+    if warning := drift.finish(fewest_rows=_FEWEST_TELLING_ROWS):
+        console.warn(warning)
 
 
 def _check_fits(column: Column, rows: np.ndarray, values: np.ndarray, dtype: np.dtype) -> None:

@@ -32,6 +32,10 @@ def run(
         )
     thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
     examples, _ = find_data(path, manifest, split, settings, needs_labels=True)
+    for name, ignored in examples.labels_for_gaps.items():
+        head = manifest.heads[name]
+        if head.ignored is None:  # Training had every label, and its loss cannot skip one.
+            manifest.heads[name], manifest.losses = replace(head, ignored=ignored), {}
     model = load(version, manifest, with_masks=True)
     from tapetrain.serving.losses import LossSums  # Only now, as it imports TensorFlow.
 

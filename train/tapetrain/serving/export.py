@@ -27,6 +27,7 @@ from tapetrain.program.quantiles import SUFFIX
 from tapetrain.program.served_model import ServedModel
 from tapetrain.program.trials import trial
 from tapetrain.serving import portability
+from tapetrain.serving.cleaning import Cleaner
 from tapetrain.serving.manifest import MASK, MASKS_SIGNATURE, REST_SIGNATURE, TYPES_SIGNATURE, Manifest, StoredLoss
 from tapetrain.serving.sharing import Model, answers_ignore_each_other
 
@@ -60,6 +61,9 @@ class Exporter:
         self._wrapping = _embeddings_with_negative_tokens(self.network, served.least_values)
         signature = self.network.signature
         if columns := column_inputs(self.network.inputs):  # An input for each, so that no request can mix them up.
+            self._cleaner = Cleaner(column for it in self.network.inputs.values() for column in it.columns)
+            for table in self._cleaner.tables.values():
+                self._archive.track(table)
             rows = self.network.rows
             specs = {name: tf.TensorSpec((rows, *spec.shape), spec.dtype, name) for name, spec in columns.items()}
             self._add_endpoint("serve", self.network, specs, arrange=self._by_type)
@@ -102,7 +106,7 @@ class Exporter:
     def _by_type(self, columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         names = served_names(self.network.inputs)
         return {
-            key: tf.stack([columns[names[column.name]] for column in described.columns], axis=-1)
+            key: tf.stack([self._cleaner(column, columns[names[column.name]]) for column in described.columns], axis=-1)
             for key, described in self.network.inputs.items()
         }
 

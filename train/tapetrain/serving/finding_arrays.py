@@ -1,7 +1,5 @@
 """Find, from headers alone, the arrays that a model is to read and the labels that it can be scored on."""
 
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,10 +7,10 @@ from tapetrain.base import console
 from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input
-from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES
+from tapetrain.base.names import INPUT_NAMES
 from tapetrain.base.slices import split_key
 from tapetrain.data.examples import Examples
-from tapetrain.data.keys import Keys, MissingKey, find_key
+from tapetrain.data.keys import USUAL_INPUTS, USUAL_LABELS, Keys, counterpart, find_key
 from tapetrain.data.opening import open_examples
 from tapetrain.data.splits import SplitFiles, part_for, parts_by_split
 from tapetrain.data.windows import Windows
@@ -20,7 +18,7 @@ from tapetrain.formats import staging
 from tapetrain.formats.columns import Column, overlap
 from tapetrain.formats.finding import find_sources
 from tapetrain.formats.sources import Source
-from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.manifest import Manifest, keys_by_name
 from tapetrain.settings import Settings
 
 
@@ -40,8 +38,8 @@ def find_data(
     last_windows: bool = False,
 ) -> FoundData:
     """With `last_windows`, a series gives only the window at its end."""
-    wanted = _spellings(manifest.inputs, manifest.keys, settings.input_keys, INPUT_NAMES, "--input-keys")
-    archives = _part(path, [key for keys in wanted.values() for key in keys], split)
+    wanted = keys_by_name(manifest.inputs, manifest.keys, settings.input_keys, "--input-keys")
+    archives = _part(path, [*wanted.values(), *manifest.inputs, *_other_usual_names(wanted)], split)
     if archives[0].is_table:
         from tapetrain.serving.finding_columns import open_table  # Late, since it imports pyarrow.
 
@@ -55,7 +53,7 @@ def find_data(
 
 def _open_arrays(
     archives: list[Source],
-    wanted: dict[str, tuple[str, ...]],
+    wanted: dict[str, str],
     manifest: Manifest,
     label_keys: tuple[str, ...] | None,
     id_key: str | None,
@@ -101,7 +99,7 @@ def _as_examples(
 def _series_keys(source: Source, windows: Windows | None) -> tuple[str | None, ...]:
     """The keys of the groups and the times. Without them, a file is one series in the order of its rows."""
     keys = (windows.group_key, windows.time_key) if windows else (None, None)
-    return tuple(key and _first_held(source, [key]) for key in keys)
+    return tuple(key and counterpart(source, key) for key in keys)
 
 
 def _in_windows(found: FoundData, examples: Examples) -> FoundData:
@@ -115,21 +113,8 @@ def _in_windows(found: FoundData, examples: Examples) -> FoundData:
     return FoundData(examples, ids)
 
 
-def _spellings(
-    names: Collection[str], trained: Mapping[str, str], given: tuple[str, ...] | None, usual: tuple[str, ...], flag: str
-) -> dict[str, tuple[str, ...]]:
-    """For each of the model's names, the keys to look for in the data, best first."""
-    if given is None:
-        # A lone key with a usual name, such as X, also matches the other usual names. Among several, that is a guess.
-        return {
-            name: (trained[name], name, *(usual if len(names) == 1 and name.lower() in usual else ())) for name in names
-        }
-    if given and len(given) != len(names):
-        raise InputError(
-            f"{flag} names {console.some(given)}, but the model has {console.some(names) or 'none'}. "
-            "Give one key for each, in that order."
-        )
-    return {name: (key,) for name, key in zip(names, given, strict=False)}
+def _other_usual_names(wanted: dict[str, str]) -> tuple[str, ...]:
+    return INPUT_NAMES if [name.lower() in INPUT_NAMES for name in wanted] == [True] else ()
 
 
 def _part(path: Channel, input_keys: list[str], split: str | None) -> list[Source]:
@@ -144,25 +129,30 @@ def _part(path: Channel, input_keys: list[str], split: str | None) -> list[Sourc
     return archives
 
 
-def _input_keys(archive: Source, wanted: dict[str, tuple[str, ...]]) -> dict[str, str]:
+def _input_keys(archive: Source, wanted: dict[str, str]) -> dict[str, str]:
     if len(wanted) == len(archive.arrays) == 1:  # Nothing to choose, whatever its name.
-        ((name, keys),), (array,) = wanted.items(), archive.arrays
-        return {name: array + split_key(keys[0])[1]}
-    found = {}
-    for name, keys in wanted.items():
-        if (key := _first_held(archive, keys)) is None:
-            raise InputError(
-                f"{archive.path} has no array {keys[0]!r} for the model's input. It holds {archive.listing()}. "
-                "Name the array with --input-keys."
-            )
-        found[name] = key
+        ((name, key),), (array,) = wanted.items(), archive.arrays
+        return {name: array + split_key(key)[1]}
+    found = _counterparts(archive, wanted, USUAL_INPUTS)
+    if missing := [key for name, key in wanted.items() if name not in found]:
+        raise InputError(
+            f"{archive.path} has no array {missing[0]!r} for the model's input. It holds {archive.listing()}. "
+            "Name the array with --input-keys."
+        )
     return found
 
 
 def _label_keys(archive: Source, manifest: Manifest, given: tuple[str, ...] | None) -> dict[str, str]:
-    wanted = _spellings(manifest.heads, manifest.keys, given, LABEL_NAMES, "--label-keys")
-    found = {name: find_key(archive, keys[0]) if given else _first_held(archive, keys) for name, keys in wanted.items()}
-    return {name: key for name, key in found.items() if key is not None}
+    wanted = keys_by_name(manifest.heads, manifest.keys, given, "--label-keys")
+    if given:
+        return {name: find_key(archive, key) for name, key in wanted.items()}
+    return _counterparts(archive, wanted, USUAL_LABELS)
+
+
+def _counterparts(archive: Source, wanted: dict[str, str], usual: tuple[str, ...]) -> dict[str, str]:
+    """Among several keys, another usual name would be a guess."""
+    found = {name: counterpart(archive, key, usual if len(wanted) == 1 else ()) for name, key in wanted.items()}
+    return {name: key for name, key in found.items() if key}
 
 
 def _check_labelled(archive: Source, manifest: Manifest, labels: dict[str, str]) -> None:
@@ -177,16 +167,9 @@ def _check_labelled(archive: Source, manifest: Manifest, labels: dict[str, str])
 
 
 def _id_key(archive: Source, given: str) -> str:
-    if (key := _first_held(archive, [given])) is None:
+    if (key := counterpart(archive, given)) is None:
         raise InputError(f"{archive.path} has no array {given!r} for --id-key. It holds {archive.listing()}.")
     return key
-
-
-def _first_held(archive: Source, keys: Iterable[str]) -> str | None:
-    for key in keys:
-        with suppress(MissingKey):
-            return find_key(archive, key)
-    return None
 
 
 def _open(

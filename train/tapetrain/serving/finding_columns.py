@@ -5,21 +5,20 @@ from dataclasses import replace
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
-from tapetrain.base.heads import Head
-from tapetrain.base.inputs import TableColumn
 from tapetrain.base.peers import ALONE
+from tapetrain.base.schema import TableColumn
 from tapetrain.data.examples import Examples
 from tapetrain.data.keys import Keys
 from tapetrain.data.opening import open_examples
+from tapetrain.data.shards_of_tables import laid_out
 from tapetrain.data.splits import SplitFiles
-from tapetrain.data.tables import unlabelled
+from tapetrain.data.tables import filler_for, unlabelled
 from tapetrain.formats.columns import Column, open_columns
-from tapetrain.formats.sources import Source, source_of
-from tapetrain.formats.tables.cells import MISSING
+from tapetrain.formats.sources import Source
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
 from tapetrain.formats.tables.table import match_names
 from tapetrain.serving.labels import unused_name
-from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.manifest import Manifest, keys_by_name
 from tapetrain.settings import Settings
 
 _NO_MISSING = "This model takes no missing value, so fill it in."
@@ -31,18 +30,21 @@ def open_table(
     """Give the rows under the model's names, and their ids. Only with `needs_labels` are rows with none left out."""
     if settings.input_keys:
         raise InputError("A table's columns are matched by name, so --input-keys cannot apply. Leave it out.")
-    sources = [_with_label_column(source, manifest) for source in sources]
+    if layout := manifest.layout:
+        takes_gaps = all(it.missing or it.dtype == "string" for it in manifest.inputs.values())
+        keeps_empty_rows = takes_gaps and not (needs_labels or manifest.windows)
+        sources = [laid_out(source, layout, keeps_empty_rows) for source in sources]
     first = sources[0]
     inputs = _input_bundles(first, manifest)
     labels = _label_bundles(first, manifest, settings.label_keys, needs_labels)
-    ties = _ties(first, manifest)
+    series_keys = _series_bundles(first, manifest)
     ids = []
     if id_key is not None:
         name = held_names(first, [id_key])[id_key]
-        taken = {bundle.key for bundle in (*inputs, *labels.values(), *ties.values())}
+        taken = {bundle.key for bundle in (*inputs, *labels.values(), *series_keys.values())}
         ids = [Bundle(unused_name(name, taken), (TableColumn(name, "id", "string"),))]
     try:
-        conversion = Conversion(sources, [*inputs, *labels.values(), *ties.values(), *ids], ALONE)
+        conversion = Conversion(sources, [*inputs, *labels.values(), *series_keys.values(), *ids], ALONE)
     except InputError as error:
         if not labels or settings.label_keys or needs_labels:
             raise
@@ -52,10 +54,11 @@ def open_table(
     if conversion.left_out:
         console.warn(unlabelled(conversion, sources, [bundle.key for bundle in labels.values()]))
     for name, bundle in list(labels.items()):
-        if missing := sum(seen.missing for seen in conversion.seen(bundle.key, 0)):
+        missing = sum(seen.missing for seen in conversion.seen(bundle.key, 0))
+        if missing and (bundle.filler is None or missing == conversion.rows):
             if needs_labels and manifest.windows and bundle.columns[0].dtype != "string":
                 continue  # The windows that touch them are left out.
-            if needs_labels:
+            if needs_labels and bundle.filler is None:
                 raise InputError(
                     f"{first.path} has no {bundle.key!r} in {console.counted(missing, 'row')}. Fill them in."
                 )
@@ -65,8 +68,8 @@ def open_table(
                 )
             del labels[name]
     keys = Keys(tuple(bundle.key for bundle in inputs), tuple(bundle.key for bundle in labels.values()))
-    keys = replace(keys, **{role: bundle.key for role, bundle in ties.items()})  # type: ignore[arg-type]
-    converted = conversion.sources([*inputs, *labels.values(), *ties.values(), *ids])
+    keys = replace(keys, **{role: bundle.key for role, bundle in series_keys.items()})  # type: ignore[arg-type]
+    converted = conversion.sources([*inputs, *labels.values(), *series_keys.values(), *ids])
     opened = open_examples(SplitFiles(converted, keys))
     examples = replace(
         opened,
@@ -99,36 +102,28 @@ def _input_bundles(source: Source, manifest: Manifest) -> list[Bundle]:
 def _label_bundles(
     source: Source, manifest: Manifest, given: Sequence[str] | None, needs_labels: bool
 ) -> dict[str, Bundle]:
-    if given and len(given) != len(manifest.heads):
-        raise InputError(
-            f"--label-keys names {console.some(given)}, but the model has {console.some(manifest.heads) or 'none'}. "
-            "Give one key for each, in that order."
-        )
-    trained = [str(manifest.column_names.get(name, manifest.keys[name])) for name in manifest.heads]
-    wanted = dict(zip(manifest.heads, trained if given is None else given, strict=False))
+    assert manifest.layout
+    columns = {column.name: column for column in manifest.layout.labels}
+    trained = {name: str(manifest.column_names.get(name, manifest.keys[name])) for name in manifest.heads}
+    wanted = keys_by_name(manifest.heads, trained, given, "--label-keys")
     held = held_names(source, given) if given else match_names(wanted.values(), source.arrays)
     if needs_labels and not held:
         raise InputError(
-            f"{source.path} has no labels to score against: no column {console.some(trained)}. "
+            f"{source.path} has no labels to score against: no column {console.some(trained.values())}. "
             f"It has {console.some(source.arrays, 30)}. Name the labels with --label-keys, or use predict."
         )
     if needs_labels and (missing := [key for key in wanted.values() if key not in held]):
         console.warn(f"{source.path} has no column {console.some(missing)}, so only the other heads are scored.")
-    needed = needs_labels and not manifest.windows
-    return {
-        name: Bundle(held[key], (_label_column(held[key], manifest.heads[name]),), needed=needed)
-        for name, key in wanted.items()
-        if key in held
-    }
+    needed, bundles = needs_labels and not manifest.windows, {}
+    for name, key in wanted.items():
+        if key in held:
+            column, ignored = replace(columns[trained[name]], name=held[key]), manifest.heads[name].ignored
+            filler = filler_for(column, ignored) if needed and len(held) > 1 else None
+            bundles[name] = Bundle(held[key], (column,), needed=needed, filler=filler)
+    return bundles
 
 
-def _label_column(name: str, head: Head) -> TableColumn:
-    if head.classes and isinstance(head.classes[0], str):
-        return TableColumn(name, "text" if MISSING.intersection(head.classes) else "category", "string")
-    return TableColumn(name, "number", "float64")
-
-
-def _ties(source: Source, manifest: Manifest) -> dict[str, Bundle]:
+def _series_bundles(source: Source, manifest: Manifest) -> dict[str, Bundle]:
     """The columns of the series and of the time, which windows follow, if the table has them."""
     held = match_names((column.name for column in manifest.ties.values()), source.arrays)
     return {
@@ -136,19 +131,3 @@ def _ties(source: Source, manifest: Manifest) -> dict[str, Bundle]:
         for role, column in manifest.ties.items()
         if column.name in held
     }
-
-
-def _with_label_column(source: Source, manifest: Manifest) -> Source:
-    """Number a CSV with no header as the training data was, if it lacks just the labels, as SageMaker's do."""
-    if not source.table or source.table.has_header or not manifest.unnamed_columns:
-        return source
-    names = manifest.numbered_columns
-    if len(source.arrays) == manifest.unnamed_columns:
-        return source
-    if len(source.arrays) != len(names):
-        raise InputError(
-            f"{source.path} has no header and {len(source.arrays):,} columns. The model needs the "
-            f"{manifest.unnamed_columns:,} that it was trained on, or the {len(names):,} that are no label."
-        )
-    source.table.names = names
-    return source_of(source.path, source.name, source.table.members())

@@ -1,14 +1,18 @@
 """The manifest, which describes an exported model in its assets.extra/. Every later release must be able to read it."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
+from tapetrain.base.console import some
 from tapetrain.base.errors import InputError, first_line
 from tapetrain.base.heads import Head
-from tapetrain.base.inputs import Input, TableColumn
+from tapetrain.base.inputs import Input
+from tapetrain.base.schema import MISSING, TableColumn, TableLayout
 from tapetrain.data.examples import Examples
 from tapetrain.data.windows import Windows
 
@@ -46,14 +50,8 @@ class Manifest(BaseModel):
     quantiles: dict[str, tuple[float, ...]] = {}  # For each output that gives quantiles: those on its last axis.
     shares_calls: bool = False  # Whether trials showed that an example's answer ignores the others in its call.
     ties: dict[str, TableColumn] = {}  # The columns of a table that its windows follow: "group" and "time".
-    unnamed_columns: int = 0  # How many columns the training data had, if it was a CSV with no header.
+    layout: TableLayout | None = None  # Of the table that it was trained on.
     column_names: dict[str, list[str] | str] = {}  # By input and head, if the archive named its array's columns.
-
-    @property
-    def numbered_columns(self) -> list[str]:
-        """If the training data had no header: its columns but for the labels, as a CSV to predict on has them."""
-        labels = {self.keys[name] for name in self.heads}
-        return [name for name in map(str, range(self.unnamed_columns)) if name not in labels]
 
     @property
     def last_axes(self) -> dict[str, tuple]:
@@ -62,10 +60,10 @@ class Manifest(BaseModel):
 
     def note_columns(self, train: Examples) -> None:
         """Keep what finding the columns of other data will need."""
-        ties = {"group": train.groups, "time": train.times} if train.windowed and train.table else {}
-        self.ties = {role: column.table_columns[0] for role, column in ties.items() if column}
-        is_numbered = all(column.name == str(place) for place, column in enumerate(train.table))
-        self.unnamed_columns, self.column_names = len(train.table) * is_numbered, train.column_names
+        keys = {"group": train.groups, "time": train.times} if train.windowed and train.table else {}
+        self.ties = {role: replace(column.table_columns[0], vocabulary=()) for role, column in keys.items() if column}
+        self.column_names = train.column_names
+        self.layout = train.layout or _layout_by_names(self, unnamed_columns=0)
 
     def write(self, version: Path) -> None:
         folder = version / "assets.extra"
@@ -89,7 +87,9 @@ class Manifest(BaseModel):
             classes = json.loads((folder / "labels.json").read_text())
             for name, head in stored["heads"].items():
                 head.update(name=name, classes=classes[name])
-            return cls.model_validate(stored)
+            manifest = cls.model_validate(stored)
+            manifest.layout = manifest.layout or _layout_by_names(manifest, stored.get("unnamed_columns", 0))
+            return manifest
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"Cannot read tapetrain.json and labels.json in {folder} ({first_line(error)}). "
@@ -102,6 +102,40 @@ def _from_format_1(stored: dict) -> dict:
     heads = stored["heads"] | {name: head | {"raw": True} for name, head in stored.get("raw_heads", {}).items()}
     keys = {name: entry["key"] for name, entry in (stored["inputs"] | heads).items()}
     return stored | {"heads": heads, "keys": keys}
+
+
+def _layout_by_names(manifest: Manifest, unnamed_columns: int) -> TableLayout | None:
+    """The layout of an export that stores none, as far as the names of its columns tell it."""
+    inputs = [column.name for described in manifest.inputs.values() for column in described.columns]
+    for names in map(manifest.column_names.get, manifest.inputs):
+        inputs += names if isinstance(names, list) else []
+    labels = [
+        _label_column(str(manifest.column_names.get(name, manifest.keys[name])), head)
+        for name, head in manifest.heads.items()
+    ]
+    numbers = tuple(map(str, range(unnamed_columns)))
+    return TableLayout(numbers, tuple(inputs), tuple(labels), has_header=not numbers) if inputs else None
+
+
+def _label_column(name: str, head: Head) -> TableColumn:
+    if head.classes and isinstance(head.classes[0], str):
+        type: Literal["text", "category"] = "text" if MISSING.intersection(head.classes) else "category"
+        return TableColumn(name, type, "string", vocabulary=tuple(map(str, head.classes)))
+    return TableColumn(name, "number", "float64")
+
+
+def keys_by_name(
+    names: Collection[str], trained: Mapping[str, str], given: Sequence[str] | None, flag: str
+) -> dict[str, str]:
+    """For each of a model's inputs or heads, the key to look for: the one that `flag` gives, or else training's."""
+    if given is None:
+        return {name: trained[name] for name in names}
+    if given and len(given) != len(names):
+        raise InputError(
+            f"{flag} names {some(given)}, but the model has {some(names) or 'none'}. "
+            "Give one key for each, in that order."
+        )
+    return dict(zip(names, given, strict=False))
 
 
 def find_version(path: Path) -> Path:

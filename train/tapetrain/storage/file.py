@@ -19,8 +19,12 @@ class Ranges(Protocol):
 
 
 class File(Ranges, Protocol):
-    size: int
-    version: str  # Changes when the content does.
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def version(self) -> str:
+        """It changes when the content does."""
 
     @property
     def path(self) -> Place: ...

@@ -26,8 +26,9 @@ from tapetrain.settings import Settings
 
 
 def keras_dataset(channels: Channels, settings: Settings, augment: Augment | None) -> tf.data.Dataset:
-    opened = open_data(channels, settings, DataNeeds(needs_labels=True))
+    opened = open_data(channels, settings, DataNeeds(needs_labels=True, needs_every_label=True))
     data = replace(opened, splits={"train": opened.splits["train"]}).load()
+    settings = opened.settings
     heads, warnings = infer_heads(data.splits, data.statistics, settings)
     for warning in warnings:
         console.warn(warning)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +13,19 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from tapetrain.base.errors import InputError
-from tapetrain.base.inputs import TableColumn
+from tapetrain.base.schema import MISSING, TableColumn
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables import dates
-from tapetrain.formats.tables.cells import LIKE_A_NUMBER, BadCell, as_numbers, as_text, as_words, with_nulls
+from tapetrain.formats.tables.cells import as_numbers
 from tapetrain.formats.tables.converting import held_names
+from tapetrain.formats.tables.numbers import LIKE_A_NUMBER
 from tapetrain.formats.tables.table import Cells, Table
+from tapetrain.formats.tables.text import BadCell, as_text, with_nulls
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2_000_000
 _FEW = 20  # With fewer values than this in the first rows, a column is read on.
 _NEARLY_ALL = 0.8
+_MAY_BE_CLASSES = ("None", "none", "nil")
 _INDEX = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|index|rownames|row ?_?(number|num|no)", re.IGNORECASE)
 _ID = re.compile(r"(?i:(.*[^a-z])?(id|uuid|guid|key))|.*[a-z](Id|ID)|(?i:id[^a-z].*|(customer|user|row|order)id)")
 
@@ -33,11 +38,15 @@ class Typed(BaseModel):
     is_typed_bool: bool = False  # In the file itself.
     is_quantity: bool = False  # Numbers with fractions or with many values, unlike those of classes.
     twins: list[str] = []  # Two words that differ only in case.
+    as_label: TableColumn | None = None  # How it is read as a label, if that differs.
+    doubtful_word: str | None = None  # Such as None, beside a few whole numbers: a class, or a missing value.
 
 
-def find_types(sources: Sequence[Source], names: Sequence[str], given: Mapping[str, str]) -> dict[str, Typed]:
-    """`given` has the setting column_types."""
-    samples, stored, rows = _first_rows(sources, names)
+def find_types(
+    sources: Sequence[Source], names: Sequence[str], given: Mapping[str, str], is_literal: bool
+) -> dict[str, Typed]:
+    """`given` has the setting column_types. With `is_literal`, 20240530 is a number, and 13:08 is a word."""
+    samples, stored, rows, marks = _first_rows(sources, names)
     if not rows:
         raise InputError(f"{sources[0].path} names its columns, but has no row. Save at least one.")
     present = {name: with_nulls(text).drop_null() for name, text in samples.items()}
@@ -50,8 +59,52 @@ def find_types(sources: Sequence[Source], names: Sequence[str], given: Mapping[s
         typed = _typed(name, samples[name], present[name], stored.get(name, pa.null()), given.get(name))
         if typed.column.type == "date":
             typed.column = TableColumn(name, "date", "float64", _date_format(sources, name, present[name], given))
+        if not is_literal:
+            typed = _with_spelling(typed, samples[name], present[name], given.get(name))
+        if typed.column.type == "number":
+            typed.column = replace(typed.column, decimal_mark=marks[name].decimal, groups_thousands=marks[name].groups)
         found[name] = typed.model_copy(update={"missing": shares[name]})
     return found
+
+
+class _Marks(NamedTuple):
+    decimal: str | None = None
+    groups: bool = False  # Whether the other mark groups thousands.
+
+
+def _how_telling(marks: _Marks) -> int:
+    return marks.groups + bool(marks.decimal)
+
+
+def _marks_in(table: Table, name: str, cells: pa.Array) -> _Marks:
+    if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
+        return _Marks(".")
+    text, mark = as_text(cells), table.decimal_mark(name) or "."
+    other = "," if mark == "." else "."
+    groups = (
+        pc.match_substring(text, other).true_count
+        and pc.match_substring_regex(text, f"[0-9][{other}][0-9]{{3}}").true_count
+    )
+    is_shown = groups or mark == "," or pc.match_substring(text, mark).true_count
+    return _Marks(mark if is_shown else None, bool(groups))
+
+
+def _with_spelling(typed: Typed, sample: pa.Array, present: pa.Array, given: str | None) -> Typed:
+    """Know times of day, dates such as 20240530, and labels such as 01 by how they are spelt."""
+    column, distinct = typed.column, present.unique().to_pylist()
+    may_be_a_date = given in (None, "date") and bool(distinct)
+    if may_be_a_date and all(map(dates.is_a_time_of_day, distinct)):
+        return Typed(column=TableColumn(column.name, "date", "float64", dates.TIME_OF_DAY), as_label=column)
+    if given or column.type != "number" or typed.is_bool or not distinct:
+        return typed
+    has_eight_digits = len(distinct) > 1 and all(re.fullmatch(r"[0-9]{8}(\.0)?", text) for text in distinct)
+    if has_eight_digits and not np.isnan(dates.of_digits(np.array(distinct, np.float64))).any():
+        return Typed(column=TableColumn(column.name, "date", "float64", dates.COMPACT), as_label=column)
+    if not typed.is_quantity and all(text.isdecimal() for text in distinct):
+        if any(len(text) > 1 and text.startswith("0") for text in distinct):
+            typed.as_label = TableColumn(column.name, "category", "string")
+        typed.doubtful_word = next((word for word in sample.unique().to_pylist() if word in _MAY_BE_CLASSES), None)
+    return typed
 
 
 def _row_limit(names: Sequence[str]) -> int:
@@ -67,8 +120,11 @@ def _batches(sources: Sequence[Source], names: Sequence[str]) -> Iterator[tuple[
                     yield source.table, {name: cells[spelling] for name, spelling in spellings.items()}
 
 
-def _first_rows(sources: Sequence[Source], names: Sequence[str]) -> tuple[Cells, dict[str, pa.DataType], int]:
-    """Give the cells as text, each column's stored type, and the number of rows."""
+def _first_rows(
+    sources: Sequence[Source], names: Sequence[str]
+) -> tuple[Cells, dict[str, pa.DataType], int, dict[str, _Marks]]:
+    """Give the cells as text, each column's stored type, the number of rows, and each column's marks."""
+    marks = dict.fromkeys(names, _Marks())
     parts: dict[str, list[pa.Array]] = {name: [pa.array([], pa.string())] for name in names}
     stored, rows, limit = dict[str, pa.DataType](), 0, _row_limit(names)
     with closing(_batches(sources, names)) as batches:  # type: ignore[type-var]
@@ -76,10 +132,11 @@ def _first_rows(sources: Sequence[Source], names: Sequence[str]) -> tuple[Cells,
             for name in names:
                 parts[name].append(_text(table, name, cells[name][: limit - rows]))
                 stored.setdefault(name, cells[name].type)
+                marks[name] = max(marks[name], _marks_in(table, name, cells[name][: limit - rows]), key=_how_telling)
             rows = min(rows + len(cells[names[0]]), limit)
             if rows == limit:
                 break
-    return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}, stored, rows
+    return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}, stored, rows, marks
 
 
 def _first_values(sources: Sequence[Source], names: list[str]) -> Cells:
@@ -102,7 +159,7 @@ def _text(table: Table, name: str, cells: pa.Array) -> pa.Array:
     except BadCell as bad:
         cell = str(cells[bad.row].as_py())[:80]
         raise InputError(f"{table.path} has {cell!r} in the column {name!r}, {bad.fault}.") from None
-    if table.decimal_mark != ",":
+    if table.decimal_mark(name) != ",":
         return text
     with_point = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
     return pc.if_else(pc.match_substring_regex(pc.utf8_trim_whitespace(text), LIKE_A_NUMBER), with_point, text)
@@ -142,7 +199,7 @@ def _type_of(sample: pa.Array, present: pa.Array, stored: pa.DataType) -> str:
     if pa.types.is_dictionary(stored) and not pa.types.is_temporal(stored.value_type):  # A Categorical of pandas.
         return "category"
     if not len(present):  # Only words such as none, which may be categories.
-        return "category" if len(set(as_words(sample, "category").to_pylist()) - {""}) > 1 else "number"
+        return "category" if len(set(pc.utf8_trim_whitespace(sample).to_pylist()) - MISSING) > 1 else "number"
     counted = present.value_counts()
     values, counts = counted.field("values"), counted.field("counts").to_numpy()
     numbers = pc.match_substring_regex(values, f"{LIKE_A_NUMBER}|^[-+]?(?i:inf|infinity)$").to_numpy(False)
@@ -166,7 +223,7 @@ def _are_nearly_all(chosen: np.ndarray, counts: np.ndarray) -> bool:
 def _numbers(name: str, present: pa.Array) -> Typed:
     values = np.zeros(0)
     with suppress(BadCell):  # The conversion will name its line.
-        values = as_numbers(present)
+        values = as_numbers(present, TableColumn(name, "number", "float64"))
     if not len(values := values[np.isfinite(values)]):
         return Typed(column=TableColumn(name, "number", "float32"))
     # float32 has seven digits. They must not all go to an offset, as in timestamps and meter readings.

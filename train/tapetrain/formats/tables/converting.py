@@ -15,17 +15,19 @@ from pydantic import BaseModel
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.hardware import host_cores
-from tapetrain.base.inputs import TableColumn
 from tapetrain.base.peers import ALONE, Peers
+from tapetrain.base.schema import CODE, TableColumn
 from tapetrain.formats.members import Member, MemberElsewhere, Rows, StoredRows
 from tapetrain.formats.sources import Array, Source
-from tapetrain.formats.tables.cells import BadCell, values_of
+from tapetrain.formats.tables.cells import values_of
 from tapetrain.formats.tables.store import ConvertedMember, NumberRows, Spool, TextRows
 from tapetrain.formats.tables.table import Cells, Table, match_names
+from tapetrain.formats.tables.text import BadCell
 from tapetrain.storage import scratch
 from tapetrain.storage.spans import MOST_THREADS, ahead
 
 T = TypeVar("T")
+_MOST_CODES = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Bundle:
     key: str
     columns: tuple[TableColumn, ...]
     is_input: bool = False  # Any other bundle is one column, and has no axis for columns.
-    needed: bool = False  # Whether a row with a missing value here is left out.
+    needed: bool = False  # Whether a row with a missing value here is left out,
+    filler: float | str | None = None  # unless this can stand in, and the row has another needed value.
     refusal: str = ""  # If a missing value is an error: what to do about it.
 
     @property
@@ -49,6 +52,8 @@ class Seen(BaseModel):
     missing: int = 0
     values: list[str] = []  # Up to two different ones.
     longest: int = 1
+    span: list[float] = []  # The least and the greatest value, if there is any.
+    codes: list[str] = []  # The first categories that are whole numbers.
     exact_type: str | None = None  # A NumPy type that holds every value exactly. Empty if there is none.
 
 
@@ -85,9 +90,21 @@ class Conversion:
     def seen(self, key: str, place: int) -> list[Seen]:
         return [file.seen[key][place] for file in self.files if file.rows]
 
+    def settled(self, bundle: Bundle) -> Bundle:
+        """The bundle with what these files hold in its columns, where no earlier table has settled that."""
+        converted, columns = [column.name for column in self._bundles[bundle.key].columns], []
+        for column in bundle.columns:
+            seen = self.seen(bundle.key, converted.index(column.name))
+            ends = [end for file in seen for end in file.span]
+            span = column.span or ((min(ends), max(ends)) if ends else None)
+            codes = column.vocabulary or tuple(dict.fromkeys(code for file in seen for code in file.codes))
+            missing = sum(file.missing for file in seen) / max(self.rows, 1)
+            columns.append(replace(column, span=span, vocabulary=codes, missing=missing))
+        return replace(bundle, columns=tuple(columns))
+
     def sources(self, bundles: Sequence[Bundle]) -> list[Source]:
         """The files as sources of arrays. `bundles` may have fewer columns than were converted."""
-        members = {bundle.key: list(self._members(bundle)) for bundle in bundles}
+        members = {bundle.key: list(self._members(self.settled(bundle))) for bundle in bundles}
         return [
             replace(source, arrays={key: Array(key, (of_files[number],)) for key, of_files in members.items()})
             for number, source in enumerate(self._sources)
@@ -116,7 +133,8 @@ class Conversion:
         columns = list(dict.fromkeys(column for bundle in bundles for column in bundle.columns))
 
         def converted(cells: Cells, first_row: int) -> dict[TableColumn, Any]:
-            return {column: _checked(table, column, cells[spellings[column.name]], first_row) for column in columns}
+            spelt = ((column, spellings[column.name]) for column in columns)
+            return {column: checked_values(table, column, name, cells[name], first_row) for column, name in spelt}
 
         names = list(dict.fromkeys(spellings.values()))
         with closing(_converted_ahead(table, names, converted)) as batches:
@@ -137,23 +155,27 @@ class Conversion:
         first_row: int,
     ) -> None:
         kept = np.ones(len(next(iter(values.values()))), bool)
-        for bundle in self._bundles.values():
-            if bundle.needed:
-                kept &= ~_is_missing(values[bundle.columns[0]])
+        if gaps := {
+            bundle.key: _is_missing(values[bundle.columns[0]]) for bundle in self._bundles.values() if bundle.needed
+        }:
+            unfilled = [missing for key, missing in gaps.items() if self._bundles[key].filler is None]
+            kept = ~np.any([np.all(list(gaps.values()), axis=0), *unfilled], axis=0)
         if not kept.any():
             return
         for key, bundle in self._bundles.items():
             some = [values[column] for column in bundle.columns]
             some = some if kept.all() else [_filtered(column, kept) for column in some]
-            for column, column_values, seen in zip(bundle.columns, some, file.seen[key], strict=True):
-                missing = _is_missing(column_values)
+            for place, (column, seen) in enumerate(zip(bundle.columns, file.seen[key], strict=True)):
+                missing = _is_missing(some[place])
                 if bundle.refusal and missing.any():
                     where = table.where(first_row + int(np.flatnonzero(kept)[missing.argmax()]))
                     raise InputError(f"{where} has no value for {column.name!r}. {bundle.refusal}")
                 seen.missing += int(np.count_nonzero(missing))
-                _note(seen, column_values)
+                _note(seen, column, some[place])
+                if bundle.filler is not None and missing.any():
+                    some[place] = _filled(some[place], missing, bundle.filler, seen)
                 if not bundle.is_input and seen.exact_type != "":
-                    exact = _exact_type(column, column_values, types[column.name])
+                    exact = _exact_type(column, some[place], types[column.name])
                     seen.exact_type = exact if seen.exact_type in (None, exact) else ""
             file.checksums[key] = self._writers[key].add(some, file.checksums[key])
         file.rows += int(kept.sum())
@@ -163,18 +185,24 @@ def held_names(source: Source, names: Sequence[str]) -> dict[str, str]:
     """The table's own spelling of each name."""
     spellings = match_names(names, source.arrays)
     if missing := [name for name in names if name not in spellings]:
-        no_header = " It has no header, so its columns are numbered." * bool(
-            source.table and not source.table.has_header
-        )
+        has_header = not source.table or source.table.has_header
+        no_header = "" if has_header else " It has no header, so its columns are numbered."
         raise InputError(
             f"{source.path} has no column {console.some(missing)}. It has {console.some(source.arrays, 30)}.{no_header}"
         )
     return spellings
 
 
-def _checked(table: Table, column: TableColumn, cells: pa.Array, first_row: int) -> Any:
+def mark_for(column: TableColumn, table: Table, name: str) -> str | None:
+    """The decimal mark that a file suggests. Once a column is settled, only the file's separator has a say."""
+    if column.type == "number" and column.span is None:
+        return table.decimal_mark(name)
+    return "." if table.separator == "," else None
+
+
+def checked_values(table: Table, column: TableColumn, spelling: str, cells: pa.Array, first_row: int) -> Any:
     try:
-        return values_of(column, cells, table.decimal_mark)
+        return values_of(column, cells, mark_for(column, table, spelling))
     except BadCell as bad:
         where, cell = table.where(first_row + bad.row), str(cells[bad.row].as_py())[:80]
         raise InputError(f"{where} has {cell!r} in the column {column.name!r}, {bad.fault}.") from None
@@ -204,10 +232,24 @@ def _filtered(values: Any, kept: np.ndarray) -> Any:
     return values[kept] if isinstance(values, np.ndarray) else values.filter(kept)
 
 
-def _note(seen: Seen, values: Any) -> None:
+def _filled(values: Any, missing: np.ndarray, filler: float | str, seen: Seen) -> Any:
+    if isinstance(values, np.ndarray):
+        return np.where(missing, filler, values)
+    seen.longest = max(seen.longest, len(str(filler).encode()))
+    return pc.if_else(missing, filler, values)
+
+
+def _note(seen: Seen, column: TableColumn, values: Any) -> None:
     is_text = not isinstance(values, np.ndarray)
     if is_text:
         seen.longest = max(seen.longest, pc.max(pc.binary_length(values)).as_py())
+    elif not np.isnan(least := np.fmin.reduce(values)):
+        seen.span = [min([float(least), *seen.span]), max([float(np.fmax.reduce(values)), *seen.span])]
+    if is_text and column.type != "id" and column.missing is None and len(seen.codes) < _MOST_CODES:
+        is_digit = pc.ascii_is_decimal(pc.utf8_slice_codeunits(values, 0, 1))
+        distinct = values.filter(is_digit).unique()
+        codes = distinct.filter(pc.match_substring_regex(distinct, CODE)).to_pylist()
+        seen.codes = list(dict.fromkeys([*seen.codes, *codes]))[:_MOST_CODES]
     if len(seen.values) < 2:
         distinct = values.unique()[:2].to_pylist() if is_text else np.unique(values)[:2].tolist()
         seen.values = list(dict.fromkeys([*seen.values, *map(str, distinct)]))[:2]
@@ -231,7 +273,7 @@ def _exact_type(column: TableColumn, values: Any, stored: pa.DataType) -> str:
 
 def _dtype(bundle: Bundle, seen: list[Seen]) -> np.dtype:
     column, exact = bundle.columns[0], {file.exact_type for file in seen}
-    if column.dtype == "bool" and exact == {"int64"}:
+    if column.dtype == "bool" and exact == {"int64"} and not any(file.missing for file in seen):
         return np.dtype(bool)
     if len(exact) == 1 and (exact_type := exact.pop()):
         return np.dtype(exact_type)

@@ -6,10 +6,12 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tapetrain.base.errors import InputError, first_line
+from tapetrain.formats.tables.pandas_metadata import PandasMetadata
 from tapetrain.formats.tables.table import Table, rows_at_once
 from tapetrain.storage import scratch
 from tapetrain.storage.file import File
@@ -17,6 +19,7 @@ from tapetrain.storage.file import File
 MEMORY_BYTES = 2**28  # For the columns that are read side by side.
 _PAGE_BYTES, _PAGES_HELD = 2**20, 3  # A column's reader holds its dictionary, and a page before and after unpacking.
 _BUFFER_BYTES, _LARGE_BUFFER_BYTES = 2**18, 2**23
+_TIMES = {"coerce_int96_timestamp_unit": "us"}  # In nanoseconds, the year 9999 would wrap round to 1816.
 
 
 class _Part(NamedTuple):
@@ -28,13 +31,31 @@ class _Part(NamedTuple):
 
 
 class ParquetTable(Table):
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._stored_names = _footer(file).schema_arrow.names
-        super().__init__(file.path, self._stored_names, file)
+    def __init__(self, file: File, reads_metadata: bool = True) -> None:
+        self._file, schema = file, _footer(file).schema_arrow
+        self._stored_names = schema.names
+        self._pandas = PandasMetadata(schema.pandas_metadata if reads_metadata else None)
+        self._ranges = [name for name in self._pandas.ranges if name not in schema.names]
+        super().__init__(file.path, [*self._stored_names, *self._ranges], file)
+
+    def without_metadata(self) -> Table:
+        table = ParquetTable(self._file, reads_metadata=False)
+        table.add_constants(self._constants)
+        return table
 
     def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
-        names = [self._stored_names[place] for place in places]
+        every_name = [*self._stored_names, *self._ranges]
+        names, done = [every_name[place] for place in places], 0
+        stored = [name for name in names if name not in self._ranges] or self._stored_names[:1]
+        for arrays in self._stored(stored):
+            columns = {name: self._pandas.restored(name, cells) for name, cells in zip(stored, arrays, strict=True)}
+            for name in self._ranges:
+                start, step = self._pandas.ranges[name]
+                columns[name] = pa.array(start + step * np.arange(done, done + len(arrays[0])))
+            done += len(arrays[0])
+            yield [columns[name] for name in names]
+
+    def _stored(self, names: list[str]) -> Iterator[list[pa.Array]]:
         metadata, rows = _footer(self._file).metadata, rows_at_once(len(names))
         for part in _parts(metadata, names, self._file.slow):
             bands = [self._batches(metadata, part, band, rows) for band in part.bands]
@@ -49,14 +70,14 @@ class ParquetTable(Table):
         buffer = 0 if part.fetched_whole else _LARGE_BUFFER_BYTES if self._file.slow else _BUFFER_BYTES
         with _blaming_the_file(self._file), self._file.open() as stream:
             options = {"pre_buffer": part.fetched_whole, "buffer_size": buffer, "page_checksum_verification": True}
-            parquet = pq.ParquetFile(stream, metadata=metadata, **options)
+            parquet = pq.ParquetFile(stream, metadata=metadata, **options, **_TIMES)
             for batch in parquet.iter_batches(rows, part.groups, names, use_threads=False):
                 yield batch.select(names)
 
 
 def _footer(file: File) -> pq.ParquetFile:
     with _blaming_the_file(file), file.open() as stream:
-        return pq.ParquetFile(stream)
+        return pq.ParquetFile(stream, **_TIMES)
 
 
 def _parts(metadata: pq.FileMetaData, names: list[str], is_remote: bool) -> Iterator[_Part]:

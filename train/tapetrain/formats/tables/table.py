@@ -6,7 +6,7 @@ import hashlib
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +16,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from tapetrain.base.errors import InputError
+from tapetrain.base.schema import TableLayout
 from tapetrain.formats.members import Member
 from tapetrain.storage.file import File, Place
 
@@ -33,14 +34,19 @@ def rows_at_once(columns: int) -> int:
     return min(CELLS_AT_ONCE // columns, _MOST_ROWS)
 
 
+class EmptyTable(InputError):
+    """A file with no column, such as a part that Spark wrote for no rows."""
+
+
 class Table(ABC):
-    decimal_mark: str | None = "."  # None if the file does not show whether a comma is one.
-    has_header = True
+    has_header, separator = True, ","
 
     def __init__(self, path: Place, names: Iterable[object], file: File | None = None) -> None:
         self.path, self.file = path, file
         self.names = [str(name).strip() or f"Unnamed: {place}" for place, name in enumerate(names)]
-        self._from_folders: dict[str, str] = {}
+        self._constants: dict[str, str] = {}  # The columns that the file does not store.
+        if not self.names:
+            raise EmptyTable(f"{path} has no column. Save a table with some, or move it away.")
         if len(self.names) > MAX_COLUMNS:
             raise InputError(
                 f"{path} has {len(self.names):,} columns; the limit is {MAX_COLUMNS:,}. "
@@ -53,6 +59,18 @@ class Table(ABC):
     def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         """Give the columns at these places, a bounded number of rows at a time."""
 
+    def decimal_mark(self, name: str) -> str | None:
+        """The mark that this column seems to have in this file. None if nothing shows it."""
+        return "."
+
+    def laid_out_as(self, layout: TableLayout, keeps_empty_rows: bool = False) -> Table:
+        """The table with the training data's names, if it has no header."""
+        return self
+
+    def without_metadata(self) -> Table:
+        """The table with its columns as they are stored."""
+        return self
+
     def where(self, row: int) -> str:
         """Say where a row is, as its user would look for it."""
         return f"Row {row:,} of {self.path}"
@@ -60,20 +78,24 @@ class Table(ABC):
     def batches(self, names: Sequence[str]) -> Generator[Cells, None, None]:
         import pyarrow as pa
 
-        stored = [name for name in names if name not in self._from_folders]
+        stored = [name for name in names if name not in self._constants]
         places = {name: place for place, name in enumerate(self.names)}
         with closing(self.read([places[name] for name in stored] or [0])) as batches:
             for arrays in batches:
                 if rows := len(arrays[0]):
-                    constants = {name: pa.repeat(value, rows) for name, value in self._from_folders.items()}
+                    constants = {name: pa.repeat(value, rows) for name, value in self._constants.items()}
                     yield dict(zip(stored, arrays, strict=False)) | constants
+
+    def add_constants(self, values: Mapping[str, str]) -> None:
+        """Add columns that have one value throughout, unless the file stores them."""
+        self._constants |= {name: value for name, value in values.items() if name not in self.names}
+        self.names += [name for name in self._constants if name not in self.names]
 
     def members(self, folders: Sequence[str] = ()) -> list[Member]:
         """List the columns. A folder such as country=NZ is one too: Spark and pandas leave it out of the file."""
-        for name, equals, value in (folder.partition("=") for folder in folders):
-            if name and equals and name not in self.names:
-                self.names.append(name)
-                self._from_folders[name] = "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        pairs = (folder.partition("=") for folder in folders)
+        values = {name: unquote(value) for name, equals, value in pairs if name and equals}
+        self.add_constants({name: "" if it == "__HIVE_DEFAULT_PARTITION__" else it for name, it in values.items()})
         return [ColumnHeader(self.path, name, in_table=True, table=self) for name in self.names]
 
     @cached_property

@@ -3,7 +3,6 @@
 import io
 import math
 import reprlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,10 @@ from numpy.lib import format as npy
 from tapetrain.base.console import some
 from tapetrain.base.errors import first_line
 from tapetrain.base.inputs import Input, served_names
+from tapetrain.base.schema import TableLayout
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.manifest import DEFAULT_SIGNATURE, REST_SIGNATURE
-from tapetrain.serving.server import csv_arrays, json_forms
+from tapetrain.serving.server import json_forms
 from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, Invocation, Refusal
 
 _SIGNATURES = (DEFAULT_SIGNATURE, REST_SIGNATURE, "serve", "")  # They all compute the same.
@@ -26,18 +26,17 @@ class Question(NamedTuple):
     by_column: bool = False  # TensorFlow Serving answers `inputs` with `outputs`, and `instances` with `predictions`.
 
 
-def decode(invocation: Invocation, inputs: dict[str, Input], numbered: Sequence[str] = ()) -> Question:
-    """`numbered` are the columns of a CSV, if the model was trained on one with no header."""
+def decode(invocation: Invocation, inputs: dict[str, Input], layout: TableLayout | None = None) -> Question:
     if invocation.content_type in (JSON, *JSON_LINES):
         return _from_json(invocation, inputs)
     if _takes_columns(inputs):
         if invocation.content_type != CSV:
             raise Refusal(f"The model takes a table's columns by name, so send {JSON} or {CSV}.", 415)
-        return Question(_records().from_csv(invocation.body, inputs, numbered), invocation.labels)
+        return Question(_records().from_csv(invocation.body, inputs, layout), invocation.labels)
     if any(described.dtype == "string" for described in inputs.values()):
         raise Refusal(f"The model takes text, so send {JSON}.", 415)
     if invocation.content_type == CSV:
-        tables = csv_arrays.read(invocation.body, inputs)
+        tables = _records().flattened_examples(invocation.body, inputs)
         arrays = {name: _unflattened(name, inputs[name], table) for name, table in tables.items()}
     elif len(inputs) > 1:
         raise Refusal(f"The model has the inputs {some(inputs)}, so send {JSON}, which can name them.", 415)

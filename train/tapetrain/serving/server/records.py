@@ -1,22 +1,34 @@
-"""From the records of a request to the inputs of a model that was trained on a table. Columns are matched by name."""
+"""From the records or the CSV of a request to a model's inputs. Cells are read as a file's are, by the schema."""
 
-import csv
-import io
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tapetrain.base.console import some
-from tapetrain.base.inputs import Input, TableColumn, served_names
-from tapetrain.formats.tables.cells import BadCell, values_of
-from tapetrain.formats.tables.table import match_names
+from tapetrain.base.inputs import Input, served_names
+from tapetrain.base.schema import TableColumn, TableLayout
+from tapetrain.formats.tables.cells import as_numbers, of_json, values_of
+from tapetrain.formats.tables.converting import checked_values
+from tapetrain.formats.tables.csv_file import CsvTable
+from tapetrain.formats.tables.csv_layout import flat_rows
+from tapetrain.formats.tables.table import Cells, match_names
+from tapetrain.formats.tables.text import BadCell
 from tapetrain.metrics.sums import Arrays
+from tapetrain.serving.csv_text import column_names
 from tapetrain.serving.server.messages import Refusal
+from tapetrain.serving.sharing import joined, row_count
+from tapetrain.storage.memory import FileInMemory
 
 _NUMBERS = {int, float, bool, type(None)}
+_ANY_NUMBER, _EXACT_IN_FLOAT64 = TableColumn("", "number", "float64"), 2**53
+_TAKES_NO_GAP = "but this model takes no missing value"
 
 
 def from_records(records: Any, inputs: Mapping[str, Input]) -> Arrays:
@@ -53,26 +65,70 @@ def from_columns(columns: Any, inputs: Mapping[str, Input]) -> Arrays:
     return _arrays(named, inputs)
 
 
-def from_csv(body: bytes | bytearray, inputs: Mapping[str, Input], numbered: Sequence[str]) -> Arrays:
-    """The first line names the columns, unless the model knows them by number."""
-    try:
-        rows = list(csv.reader(io.StringIO(body.decode("utf-8-sig").rstrip("\r\n"), newline="")))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise Refusal(f"The body is no CSV in UTF-8: {error}.") from None
-    if any(len(row) > 1 for row in rows):  # In a single column, an empty line is a missing value.
-        rows = [row for row in rows if len(row) > 1 or "".join(row).strip()]
-    rows = [row or [""] for row in rows]
-    header = list(numbered) or [name.strip() for name in (rows.pop(0) if rows else ())]
-    if not numbered:
-        _spellings(served_names(inputs), header, "The CSV's header")
+def from_csv(body: bytes | bytearray, inputs: Mapping[str, Input], layout: TableLayout | None) -> Arrays:
     if any(len(described.shape) > 1 for described in inputs.values()):
         raise Refusal("The model takes windows, so send them as JSON, with a list of values for each column.", 415)
-    for number, row in enumerate(rows):
-        if len(row) != len(header):
-            raise Refusal(f"Example {number} has {len(row):,} cells, but there are {len(header):,} columns.")
-    if not rows or len(set(header)) < len(header):
-        raise Refusal("The CSV needs at least one row, and each column once.")
-    return from_columns(dict(zip(header, map(list, zip(*rows, strict=True)), strict=True)), inputs)
+    takes_gaps = all(described.missing or described.dtype == "string" for described in inputs.values())
+    table = CsvTable(FileInMemory("the CSV", body), layout, keeps_empty_rows=takes_gaps)
+    if layout and not table.has_header and not match_names(layout.inputs, table.names):
+        raise Refusal(f"The CSV has no header, and {len(table.names):,} columns. {layout.advice()}")
+    spellings, parts = _spellings(served_names(inputs), table.names, "The CSV's header"), list[Arrays]()
+    for cells in table.batches(list(spellings.values())):
+        first_row = sum(map(row_count, parts))
+
+        def values(column: TableColumn, described: Input, cells: Cells = cells, first_row: int = first_row) -> Any:
+            name = spellings[column.name]
+            found = _as_array(checked_values(table, column, name, cells[name], first_row))
+            if (row := _first_gap(found, described)) is not None:
+                raise Refusal(f"{table.where(first_row + row)} has no value for {name!r}, {_TAKES_NO_GAP}.")
+            return found
+
+        parts.append({key: np.stack([values(column, it) for column in it.columns], -1) for key, it in inputs.items()})
+    if not parts:
+        raise Refusal("The CSV has no row.")
+    return joined(parts)
+
+
+def flattened_examples(body: bytes | bytearray, inputs: Mapping[str, Input]) -> dict[str, np.ndarray]:
+    """For a model of arrays, each line is one example. Give each input's columns as a table of numbers."""
+    header, rows = flat_rows(body.decode(errors="replace"))
+    if not rows:
+        raise Refusal("The CSV is empty: it holds no line of numbers.")
+    width = len(header or rows[0])
+    if uneven := [number for number, row in enumerate(rows) if len(row) != width]:
+        raise Refusal(f"The CSV has {width:,} columns, but its example {uneven[0]} has {len(rows[uneven[0]]):,}.")
+    tables = {}
+    for name, places in _places(header, inputs).items():
+        cells = [row[place] for row in rows for place in places] if places else list(chain.from_iterable(rows))
+        text, per_row = pa.array(cells, pa.string()), len(cells) // len(rows)
+        try:
+            numbers = as_numbers(text, _ANY_NUMBER, None)
+        except BadCell as bad:
+            raise Refusal(
+                f"Example {bad.row // per_row} has {reprlib.repr(cells[bad.row])}, which is no number."
+            ) from None
+        if np.dtype(inputs[name].dtype).kind in "iu" and np.abs(numbers).max() >= _EXACT_IN_FLOAT64:
+            with suppress(pa.ArrowInvalid):  # Then the check of the input's type names the value.
+                numbers = pc.utf8_trim_whitespace(text).cast(inputs[name].dtype).to_numpy()
+        tables[name] = numbers.reshape(len(rows), per_row)
+    return tables
+
+
+def _places(header: list[str], inputs: Mapping[str, Input]) -> dict[str, list[int] | None]:
+    """Each input's columns, found by names such as X_0. None stands for all of them, in their order."""
+    place = {name: index for index, name in enumerate(header)}
+    shapes = {name: tuple(size or 0 for size in expected.shape) for name, expected in inputs.items()}
+    fits = header and all(0 < math.prod(shape) <= len(header) for shape in shapes.values())
+    names = {name: column_names({name: shape}, {}) for name, shape in shapes.items()} if fits else {}
+    if names and all(column in place for columns in names.values() for column in columns):
+        return {name: [place[column] for column in columns] for name, columns in names.items()}
+    if len(inputs) > 1:
+        raise Refusal(
+            f"The model has the inputs {some(inputs)}. Send JSON, or a CSV whose header has each input's name, "
+            "or NAME_0, NAME_1 and so on for one of several values.",
+            415,
+        )
+    return dict.fromkeys(inputs)
 
 
 def _spellings(served: dict[str, str], names: Sequence[str], who: str) -> dict[str, str]:
@@ -80,10 +136,8 @@ def _spellings(served: dict[str, str], names: Sequence[str], who: str) -> dict[s
     found = {name: as_served for name, as_served in served.items() if as_served in names} | match_names(served, names)
     if missing := [name for name in served if name not in found]:
         unknown = [name for name in names if name not in found.values()]
-        raise Refusal(
-            f"{who} lacks the column {some(missing)}. For a missing value, send null."
-            + f" The model does not use {some(unknown)}." * bool(unknown)
-        )
+        unused = f" The model does not use {some(unknown)}." if unknown else ""
+        raise Refusal(f"{who} lacks the column {some(missing)}. For a missing value, send null.{unused}")
     return found
 
 
@@ -91,12 +145,12 @@ def _arrays(columns: dict[str, list[Any]], inputs: Mapping[str, Input]) -> Array
     arrays = {}
     for key, described in inputs.items():
         window = described.shape[0] if len(described.shape) > 1 else None
-        values = [_values(column, columns[column.name], window, described.missing) for column in described.columns]
+        values = [_values(column, columns[column.name], window, described) for column in described.columns]
         arrays[key] = np.stack(values, axis=-1).reshape(-1, *described.shape)
     return arrays
 
 
-def _values(column: TableColumn, cells: list[Any], window: int | None, may_be_missing: bool) -> np.ndarray:
+def _values(column: TableColumn, cells: list[Any], window: int | None, described: Input) -> np.ndarray:
     if window:
         for number, steps in enumerate(cells):
             if not isinstance(steps, list) or len(steps) != window:
@@ -104,8 +158,8 @@ def _values(column: TableColumn, cells: list[Any], window: int | None, may_be_mi
         cells = [cell for steps in cells for cell in steps]
     try:
         values = _converted(column, cells)
-        if column.dtype != "string" and not may_be_missing and np.isnan(values).any():
-            raise BadCell(int(np.isnan(values).argmax()), "but this model takes no missing value")
+        if (row := _first_gap(values, described)) is not None:
+            raise BadCell(row, _TAKES_NO_GAP)
     except BadCell as bad:
         cell = "null" if cells[bad.row] is None else reprlib.repr(cells[bad.row])
         raise Refusal(f"Example {bad.row // (window or 1)} has {cell} for {column.name!r}, {bad.fault}.") from None
@@ -113,15 +167,19 @@ def _values(column: TableColumn, cells: list[Any], window: int | None, may_be_mi
 
 
 def _converted(column: TableColumn, cells: list[Any]) -> np.ndarray:
-    types = set(map(type, cells))
-    if types & {list, dict}:
-        raise BadCell(
-            next(row for row, cell in enumerate(cells) if isinstance(cell, list | dict)), "which is no single value"
-        )
-    if column.dtype != "string" and types <= _NUMBERS and not column.date_format:  # A date may be its seconds.
+    if column.type == "number" and set(map(type, cells)) <= _NUMBERS:  # These need no reading.
         numbers = np.array([cell if cell is None or abs(cell) < 3.4e38 else np.nan for cell in cells], column.dtype)
         if np.count_nonzero(np.isnan(numbers)) == cells.count(None):
             return numbers
-    text = pa.array(["" if cell is None else str(cell).encode(errors="replace") for cell in cells], pa.string())
-    values = values_of(column, text)
+    return _as_array(values_of(column, of_json(cells, are_numbers=column.type == "number")))
+
+
+def _as_array(values: np.ndarray | pa.Array) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.to_numpy(zero_copy_only=False)
+
+
+def _first_gap(values: np.ndarray, described: Input) -> int | None:
+    """The first row with a missing value, if the model takes none."""
+    if described.missing or described.dtype == "string" or not np.isnan(values).any():
+        return None
+    return int(np.isnan(values).argmax())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,6 +15,7 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, first_line
 from tapetrain.metrics.sums import Arrays
+from tapetrain.serving.drift import Drift
 from tapetrain.serving.labels import Thresholds, rows_with_nan, with_labels
 from tapetrain.serving.manifest import Manifest
 from tapetrain.serving.server.decoding import Question, decode
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from tapetrain.serving.served import Served
 
 MOST_VALUES_IN_A_REPLY = 10**7
+SECONDS_BETWEEN_WARNINGS = 60
+_FEWEST_TELLING_ROWS = 20
 _WARM_UP_LENGTH = 16  # For an axis whose size the model leaves open.
 
 
@@ -38,7 +42,9 @@ class Responder:
 
     def __post_init__(self) -> None:
         self._inputs = self.manifest.inputs
-        self._numbered = self.manifest.numbered_columns
+        self._drift = Drift(self._inputs)
+        self._unjudged: list[Arrays] = []
+        self._quiet_until = 0.0
 
     def warm_up(self) -> None:
         """Call the model once, because the first call is slow."""
@@ -52,7 +58,8 @@ class Responder:
         questions: dict[int, Question] = {}
         for number, invocation in enumerate(invocations):
             with _replying_to_errors(replies, number):
-                questions[number] = self._within_limit(decode(invocation, self._inputs, self._numbered))
+                questions[number] = self._within_limit(decode(invocation, self._inputs, self.manifest.layout))
+                self._watch_for_drift(questions[number].arrays)
         for group in self._groups(questions):
             merged = self._in_one_call([questions[number].arrays for number in group])
             for place, number in enumerate(group):
@@ -63,6 +70,18 @@ class Responder:
                         outputs = self._with_labels(outputs)
                     replies[number] = encode(outputs, invocations[number].accept, question.by_column)
         return [replies[number] for number in range(len(invocations))]
+
+    def _watch_for_drift(self, arrays: Arrays) -> None:
+        """Small requests are judged together. After a warning, none is judged for a while."""
+        if not self._drift.has_columns or time.monotonic() < self._quiet_until:
+            return
+        self._unjudged.append(arrays)
+        if sum(map(row_count, self._unjudged)) >= _FEWEST_TELLING_ROWS:
+            self._drift.add(joined(self._unjudged))
+            self._unjudged = []
+            if warning := self._drift.finish(_FEWEST_TELLING_ROWS):
+                console.warn(warning)
+                self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
 
     def _with_labels(self, outputs: Arrays) -> Arrays:
         if (is_nan := rows_with_nan(outputs)).any():

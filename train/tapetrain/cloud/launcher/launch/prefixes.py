@@ -1,6 +1,7 @@
 """What a channel's S3 URI matches. To SageMaker it is a key prefix, so data/train also brings data/train_old/."""
 
 from dataclasses import replace
+from functools import partial
 
 from botocore.exceptions import ClientError
 
@@ -8,8 +9,10 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.cloud.launcher.launch.sources import DATA_SUFFIXES, Source
 from tapetrain.cloud.s3 import S3
-from tapetrain.formats.finding import DATA_FILES
+from tapetrain.formats.listing import Entry, data_files
+from tapetrain.formats.recognising import DATA_FILES
 from tapetrain.storage import boto
+from tapetrain.storage.spans import MOST_THREADS
 
 
 def resolve(channel: str, source: Source, s3: S3) -> Source:
@@ -29,7 +32,7 @@ def resolve(channel: str, source: Source, s3: S3) -> Source:
         )
         warn_if_unclear(source)
         return source
-    if not any(channel == "code" or name.lower().endswith(DATA_SUFFIXES) for name in objects):
+    if not (objects if channel == "code" else _has_data(uri, objects, s3)):
         wanted = "file" if channel == "code" else f"{DATA_FILES} file"
         raise InputError(f"There is no {wanted} under {uri}. Check the URI of the {channel} channel.")
     if uri != folder and list(objects) != [uri]:
@@ -47,6 +50,19 @@ def warn_if_unclear(source: Source) -> None:
             f"{source.uri} was not looked up, so it stays a key prefix, which would also match {source.uri}_old/. "
             "If it is a folder, end it with a slash."
         )
+
+
+def _has_data(prefix: str, objects: dict[str, int], s3: S3) -> bool:
+    """Judge the objects as the job will, which refuses some folders."""
+    start = prefix.rindex("/") + 1
+    files = {uri: size for uri, size in objects.items() if not uri.endswith("/")}
+    entries = {tuple(uri[start:].split("/")): Entry(partial(s3.file, uri), not size) for uri, size in files.items()}
+    try:
+        return bool(data_files(prefix, entries, MOST_THREADS))
+    except ClientError as error:
+        if not boto.is_denied(error):
+            raise
+        return True  # The job's role may read what the user cannot.
 
 
 def _first_names(prefix: str, objects: dict[str, int]) -> list[str]:

@@ -149,7 +149,7 @@ def _channels(sources: dict[str, Source], sharded: bool, input_mode: str) -> lis
 
 
 def _warn_of_idle_hosts(train: Source) -> None:
-    archives = sum(name.lower().endswith(DATA_SUFFIXES) for name in train.sizes())
+    archives = sum(name.lower().endswith(DATA_SUFFIXES) or "." not in Path(name).name for name in train.sizes())
     if 0 < archives < train.shards:
         console.warn(
             f"The train channel has {console.counted(archives, 'archive')} for {train.shards} hosts, so some hosts get "

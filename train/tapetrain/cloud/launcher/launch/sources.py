@@ -14,8 +14,10 @@ from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.cloud.launcher.launch.code_folder import sort_files
 from tapetrain.cloud.launcher.launch.model_files import FILE_SETTINGS, check_local
 from tapetrain.cloud.s3 import is_uri
-from tapetrain.formats.finding import FORMATS, find_sources
+from tapetrain.formats.finding import find_sources, suffix_of
+from tapetrain.formats.recognising import FORMATS, suffix_by_name
 from tapetrain.settings import Settings
+from tapetrain.storage.local import LocalFile
 
 DATA_SUFFIXES = tuple(FORMATS)
 _MOST_LISTED = 50
@@ -127,8 +129,8 @@ def _local(files: dict[str, Path], uploads: str) -> Source:
 def _archive_files(channel: Path) -> dict[str, Path]:
     """The files that a job would read, by name. Nothing else in the folder leaves this machine."""
     archives = find_sources(channel)
-    if channel.is_file():  # It arrives in a folder, where only its suffix marks it as data.
-        suffix = "" if channel.suffix.lower() in DATA_SUFFIXES else ".npz"
+    if channel.is_file():  # It arrives in a folder, where a suffix such as .txt would keep it from being read.
+        suffix = "" if suffix_by_name(channel.name) else suffix_of(LocalFile(channel))
         return {channel.name.lstrip(".") + suffix: channel}
     paths = {Path(array.members[0].path) for archive in archives for array in archive.arrays.values()}
     return {path.relative_to(channel).as_posix(): path for path in paths}

@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Collection
+from pathlib import PurePath
 from typing import NamedTuple
 
 from botocore.exceptions import ClientError
@@ -12,7 +13,7 @@ from tapetrain.base.errors import InputError, JobError
 from tapetrain.cloud.launcher import instances
 from tapetrain.cloud.launcher.launch.sources import Source
 from tapetrain.cloud.s3 import S3
-from tapetrain.formats.finding import format_of
+from tapetrain.formats.recognising import suffix_by_name
 
 _SPARE_GB = 30  # For the model, its checkpoints and the results.
 _MARGIN = 1.1
@@ -80,7 +81,8 @@ def warn_if_tight(space: Space, instance_type: str) -> None:
 
 def _converted(objects: dict[str, int]) -> int:
     """A generous guess at the scratch space that the tables among these objects will need."""
-    tables = {uri.lower(): size for uri, size in objects.items() if (format := format_of(uri)) and format.is_table}
+    tables = {uri.lower(): size for uri, size in objects.items() if not uri.lower().endswith((".npz", ".npy"))}
+    tables = {uri: size for uri, size in tables.items() if suffix_by_name(uri) or not PurePath(uri).suffix}
     return sum(size * (2 if uri.endswith((".csv", ".tsv")) else 10) for uri, size in tables.items())
 
 
