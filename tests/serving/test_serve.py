@@ -4,6 +4,7 @@ import asyncio
 import csv
 import http.client
 import io
+import itertools
 import json
 import os
 import re
@@ -129,7 +130,7 @@ def assert_close(found, expected):
         (f"X_4,X_3,X_2,X_1,X_0\n{lines(X[:, ::-1])}", CSV, "predictions"),
         (npy(np.asfortranarray(X.astype(">f8"))), NPY, "predictions"),
     ],
-    ids=range(12),
+    ids=itertools.count(),
 )
 def test_a_model_of_the_first_release_answers_every_form_of_request(old, body, content_type, key):
     status, reply = call(old, body, content_type, accept="*/*")
@@ -245,7 +246,7 @@ TAKES = "The input 'X' takes float32 of shape (N, 5), but "
         (npy(X[:1]).replace(b"(1, 5), }" + b" " * 12, b"(1" + b"0" * 12 + b", 5), }"), NPY, "but the body holds 20"),
         (b"PK\x03\x04", NPY, "not what np.save writes"),
     ],
-    ids=range(27),
+    ids=itertools.count(),
 )
 def test_a_bad_request_is_told_what_is_wrong(old, body, content_type, words):
     status, reply = call(old, body, content_type)
