@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from functools import lru_cache
 from typing import Literal
 
 from tapetrain.base import slices
@@ -79,6 +80,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
+@lru_cache(2**14)  # The server asks for every column of every request.
 def serving_name(key: str) -> str:
     """Make an ASCII identifier of a key, since TensorFlow refuses or silently renames anything else."""
     name = re.sub(r"[^A-Za-z0-9_]", "_", slices.in_words(key))

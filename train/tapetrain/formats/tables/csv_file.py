@@ -80,17 +80,19 @@ class CsvTable(Table):
 
     def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
         last, rows, totals = None, 0, False
-        for batch in self._batches():
+        for batch, has_quotes in self._batches():
             batch = batch if self._keeps_empty_rows else _without_blank_rows(batch)
             if len(batch):
-                self._check_quotes(batch, rows)
+                if has_quotes:
+                    self._check_quotes(batch, rows)
                 last, rows = batch, rows + len(batch)
                 totals = totals or bool(pc.is_in(batch.column(0)[:-1], _TOTALS).true_count)
                 yield [batch.column(place) for place in places]
         if last:
             self._check_last_row([column[-1].as_py() for column in last.columns], rows - 1, totals)
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
+    def _batches(self) -> Iterator[tuple[pa.RecordBatch, bool]]:
+        """Give each batch, and whether the file has had a quote so far."""
         if not self._has_rows:
             return
         width = len(self._layout.names)
@@ -110,8 +112,8 @@ class CsvTable(Table):
         with decompressed(self._file, prefetch=self._file.size) as stream:
             stream.read(self._start)
             try:
-                with _reading(_Feed(stream, self._keeps_empty_lines), options) as reader:
-                    yield from reader
+                with _reading(feed := _Feed(stream, self._keeps_empty_lines), options) as reader:
+                    yield from ((batch, feed.has_quotes) for batch in reader)
             except pa.ArrowInvalid as error:
                 raise self._explained(error) from None
 
@@ -216,7 +218,7 @@ def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
 class _Feed:
     """A stream for Arrow, which reads ahead on a thread of its own. Once ended, it leaves the file alone."""
 
-    closed = False
+    closed = has_quotes = False
 
     def __init__(self, stream: Any, trims_the_end: bool) -> None:
         self._stream, self._lock = stream, threading.Lock()
@@ -225,6 +227,7 @@ class _Feed:
     def read(self, count: int) -> bytes:
         with self._lock:
             content = self._stream.read(count - len(self._line_breaks)) if self._stream else b""
+        self.has_quotes |= b'"' in content
         if not (self._trims_the_end and content):
             return content
         content = self._line_breaks + content

@@ -26,6 +26,7 @@ _ORNAMENTS = (
     (r"^(.*[0-9])-$", r"-\1"),
     (f"[{_SPACES}]*%$", "%"),
 )
+_BOOLS = pa.array(["false", "true"])
 _NO_NUMBER = (
     "which is no number. Mend it, or leave it empty if the value is missing. "
     "If the column holds categories, train with that in column_types"
@@ -52,6 +53,8 @@ def of_text(text: pa.Array, column: TableColumn, file_mark: str | None) -> np.nd
             return as_floats(with_nulls(plain))
     encoded = with_nulls(text).dictionary_encode()
     spellings = encoded.dictionary
+    if not pc.is_in(folded := pc.ascii_lower(spellings), _BOOLS).false_count:
+        return as_floats(pc.index_in(folded, _BOOLS).take(encoded.indices))
     for pattern, replacement in _ORNAMENTS:
         spellings = pc.replace_substring_regex(spellings, pattern, replacement)
     by_mark = {mark: _with_decimal_mark(spellings, mark) for mark in ".,"}
