@@ -159,6 +159,11 @@ class Settings(BaseModel):
         "A window's label: its last row (0), the next row (1), or that many next rows.",
         "auto: 1 where the label is among the inputs, else 0",
     )
+    future_keys: Names | None = _setting(
+        None,
+        "a list of keys",
+        "With window: inputs that are known in advance, which a forecast reads over its horizon.",
+    )
     augment: Function | None = _setting(
         None, "FILE.py:FUNCTION", "function(example, rng) changes each training example, in NumPy."
     )
@@ -428,6 +433,8 @@ def _check_together(settings: Settings) -> None:
         raise InputError("objective is for training with no labels. Add label_keys=[], or leave it out.")
     if not settings.window and (settings.stride != 1 or settings.horizon):
         raise InputError("stride and horizon describe sliding windows. Add window, or leave them out.")
+    if settings.future_keys and (not settings.window or settings.horizon == 0):
+        raise InputError("future_keys are read over a forecast's horizon. Set window and horizon, or leave it out.")
     if settings.momentum and settings.optimizer in ("adam", "adamw"):
         raise InputError(f"momentum does not apply to {settings.optimizer}. Use optimizer=sgd or rmsprop.")
     if settings.decay_steps and settings.lr_schedule != "cosine":

@@ -45,9 +45,10 @@ class Input:
 
 def bundle_name(column: TableColumn) -> str:
     """The name of the input that holds a table's columns of this type."""
+    prefix = "future_" if column.is_known_ahead else ""
     if column.type == "number":
-        return "numbers" if column.dtype == "float32" else "large_numbers"
-    return {"category": "categories", "date": "dates", "text": "texts"}[column.type]
+        return prefix + ("numbers" if column.dtype == "float32" else "large_numbers")
+    return prefix + {"category": "categories", "date": "dates", "text": "texts"}[column.type]
 
 
 def served_names(inputs: Mapping[str, Input]) -> dict[str, str]:

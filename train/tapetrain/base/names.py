@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from collections.abc import Container
 from functools import lru_cache
 from typing import Literal
 
@@ -78,6 +79,12 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts shard-2 before shard-10."""
     pieces = re.split(r"([0-9]+)", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 @lru_cache(2**14)  # The server asks for every column of every request.

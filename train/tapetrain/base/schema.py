@@ -30,6 +30,8 @@ class TableColumn:
     vocabulary: tuple[str, ...] = field(default=(), compare=False)  # The categories that occurred more than once.
     missing: float | None = field(default=None, compare=False)  # The share of missing values.
     rare: float | None = field(default=None, compare=False)  # The share of values outside the vocabulary.
+    zone: str | None = None  # Of a series' time. A cell that names no zone is read in this one.
+    is_known_ahead: bool = False  # If so, a forecast reads it over its horizon too.
 
     @cached_property
     def codes(self) -> dict[str, str]:

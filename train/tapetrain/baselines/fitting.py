@@ -11,9 +11,9 @@ from tapetrain.base.inputs import Batch, InputStatistics
 from tapetrain.base.peers import Peers
 from tapetrain.baselines import features, forecasts, linear
 from tapetrain.baselines.following import Followed, find_followed
-from tapetrain.baselines.kinds import Baseline, Baselines, Constant, Forecast, Linear, filled, past_of
+from tapetrain.baselines.kinds import Baseline, Baselines, Constant, Forecast, ForecastWithEffects, Linear
+from tapetrain.baselines.targets import Targets
 from tapetrain.data import sample
-from tapetrain.data.examples import Examples
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.token_ids import are_tokens
@@ -34,10 +34,10 @@ def fit_baselines(
         baselines[name] = {"class_shares" if head.classifies else "mean": constant(data, head)}
         followed = find_followed(data.train, name, peers) if head.task == "regression" else None
         if followed and head.ignored is None:
-            baselines[name] |= fit_forecasts(data.train, format_of(data, head), followed, peers)
-        # The forecast's linear baseline reads only the targets' own past.
+            baselines[name] |= fit_forecasts(data, head, followed)
+        # The forecast's linear baseline reads only the targets' own past, and what is known in advance.
         channels = math.prod(data.train.inputs[followed.input].largest[1:]) if followed else 0
-        has_more = not followed or len(data.inputs) > 1 or channels > len(followed.channels)
+        has_more = not followed or len(data.past_inputs) > 1 or channels > len(followed.channels)
         if has_more and has_a_linear_baseline(head):
             baseline = _linear(data, head, class_weights.get(name), peers)
             if baseline and "linear" in baselines[name]:
@@ -80,48 +80,36 @@ def mean_and_spread(moments: InputStatistics, targets: int) -> tuple[np.ndarray,
     return mean, np.where(variance > 0, np.sqrt(variance), np.where(mean != 0, np.abs(mean), 1.0))
 
 
-def windows_of(
-    examples: Examples, format: BatchFormat, followed: Mapping[str, Followed], peers: Peers
-) -> sample.Arrays:
-    """A sample of the `past` and the `future` of these heads' targets, side by side, in the order of the examples."""
-
-    def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
-        past, future = [], []
-        for head, (name, channels) in followed.items():
-            past.append(past_of(batch.inputs[name][:, -forecasts.MOST_STEPS :], channels))
-            future.append(batch.targets[head].reshape(len(batch.weights), -1, len(channels)))
-        return {"past": np.concatenate(past, axis=-1), "future": np.concatenate(future, axis=-1, dtype=np.float64)}
-
-    values = sum(
-        min(examples.inputs[name].largest[0], forecasts.MOST_STEPS) * len(channels)
-        + math.prod(examples.labels[head].largest)
-        for head, (name, channels) in followed.items()
+def fit_forecasts(data: Data, head: Head, followed: Followed) -> dict[str, Baseline]:
+    moments = data.statistics["train"].labels[head.name].moments
+    assert moments
+    mean, spread = (
+        np.resize(part, len(followed.channels)) for part in mean_and_spread(moments, len(followed.channels))
     )
-    return sample.gathered(examples, format, min(MOST_EXAMPLES, 3 * MOST_VALUES // values), peers, keep)
-
-
-def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, peers: Peers) -> dict[str, Baseline]:
-    (head,), (name, channels) = format.heads, followed
-    found = windows_of(examples, format, {head: followed}, peers)
-    steps, future = found["past"].shape[1], found["future"]
+    targets = Targets(data, {head.name: head}, {head.name: followed}, mean, spread)
+    past, future = targets.windows(data.train)
     if not len(future):
         return {}
-    mean, spread = future.mean(axis=(0, 1)), future.std(axis=(0, 1))
-    spread = np.where(spread > 0, spread, 1.0)
-    past, future = (filled(found["past"], mean) - mean) / spread, (future - mean) / spread
 
     def baseline(title: str, kernel: np.ndarray, bias: np.ndarray | float = 0.0) -> Forecast:
         in_own_units = bias * spread + (1 - kernel.sum(axis=0))[:, None] * mean
-        return Forecast(title, name, channels, kernel, in_own_units, mean)
+        return Forecast(title, *followed, kernel, in_own_units, mean)
 
-    ahead, season = future.shape[1], forecasts.find_season(past, future)
+    steps, ahead, season = past.shape[1], future.shape[1], forecasts.find_season(past, future)
     baselines: dict[str, Baseline] = {"last_value": baseline("the last value", forecasts.repeating(steps, ahead, 1))}
     if season:
         title = f"the last season of {season:,} steps"
         baselines["last_season"] = baseline(title, forecasts.repeating(steps, ahead, season))
-    if len(past) >= 16:
-        baselines["linear"] = baseline("a linear model", *forecasts.fit(past, future, season, -mean / spread))
-    return baselines
+    if len(past) < forecasts.FEWEST_WINDOWS:
+        return baselines
+    if (effects := targets.fit_effects(data.train)) is not None:
+        past, future = targets.windows(data.train, effects)
+        season = forecasts.find_season(past, future)
+    fitted = baseline("a linear model", *forecasts.fit(past, future, season, -mean / spread))
+    if effects is not None:
+        in_own_units = effects * np.append(spread, np.ones_like(spread))
+        fitted = ForecastWithEffects(**vars(fitted), readings=targets.readings, effects=in_own_units)
+    return baselines | {"linear": fitted}
 
 
 def _linear(data: Data, head: Head, class_weight: object, peers: Peers) -> Linear | None:

@@ -29,25 +29,49 @@ def find_followed(examples: Examples, head: str, peers: Peers) -> Followed | Non
     }
     if label.ragged or label.dtype.kind not in "iuf" or (examples.cut and examples.cut.span == examples.cut.window):
         return None
-    for name, column in inputs.items():
-        if math.prod(column.largest[1:]) <= _MOST_CHANNELS:
-            channels = _equal(examples, column, label, peers) if examples.cut else _continued(examples, column, label)
-            if channels:
+    inputs = {name: column for name, column in inputs.items() if math.prod(column.largest[1:]) <= _MOST_CHANNELS}
+    if examples.cut:
+        inputs = {name: column for name, column in inputs.items() if name not in examples.known_ahead}
+        for name, column in inputs.items():
+            if channels := _named(column, label):
                 return Followed(name, channels)
+        if label.table_columns:
+            return None
+    for name, column in inputs.items():
+        if channels := _equal(examples, column, label, peers) if examples.cut else _continued(examples, column, label):
+            return Followed(name, channels)
     return None
 
 
+def _named(column: Column, label: Column) -> list[int] | None:
+    """The channels that are the labels' own columns, of a table or of one array."""
+    held: list[str] | list[int]
+    wanted: list[str] | list[int]
+    ours, theirs = column.stored.pieces[0], label.stored.pieces[0]
+    if label.table_columns:
+        held, wanted = ([it.name for it in part.table_columns] for part in (column, label))
+    elif ours.member == theirs.member:
+        shape = ours.whole_shape if ours.columns else ours.shape
+        entries = np.arange(math.prod(shape)).reshape(1, *shape)
+        held, wanted = (entries[piece.columns or ...].ravel().tolist() for piece in (ours, theirs))
+    else:
+        return None
+    places = {name: place for place, name in enumerate(held)}
+    return [places[name] for name in wanted] if set(wanted) <= set(places) else None
+
+
 def _equal(examples: Examples, column: Column, label: Column, peers: Peers) -> list[int] | None:
-    """The channels that hold the very values of the labels, in windows that the job cuts."""
+    """The channels that hold the very values of the labels, for arrays such as X and y, which have no names."""
     assert examples.cut
-    rows, found = examples.random_rows(64), None
+    rows, found = examples.random_rows(256), None
     if len(rows := rows[column.is_here(rows)]):
         earlier = WindowedColumn(label.stored, examples.cut.runs, 0, examples.cut.window)
         x, y = (
             replace(examples, held={}).take(part, rows).astype(np.float32).reshape(len(rows) * examples.cut.window, -1)
             for part in (column, earlier)
         )
-        matches = [((x == target[:, None]) | np.isnan(x + target[:, None])).all(axis=0) for target in y.T]
+        # A channel must have every value that the target has. It may have others where those are missing.
+        matches = [(x == target[:, None])[~np.isnan(target)].all(axis=0) for target in y.T]
         found = [int(match.argmax()) for match in matches] if all(match.any() for match in matches) else None
     return next(filter(None, peers.gather(found) if examples.shards else [found]), None)
 

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 MOST_STEPS = 1024  # Of a window's end that the baselines read.
+FEWEST_WINDOWS = 16  # For fitting a kernel.
 _FOLDS = 8
 _PENALTIES = np.append(np.logspace(-6, 1.5, 11), np.inf)  # As shares of the features' mean square.
 _FREE = 30.0  # Makes the level and the constant so large that they are hardly penalised.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapetrain.baselines import features
+from tapetrain.baselines import effects, features, known
 from tapetrain.baselines.linear import activated
 
 FILE = "assets.extra/baselines.npz"
@@ -54,13 +54,31 @@ class Forecast:
 
     def predict(self, inputs: Inputs, labels: int) -> np.ndarray:
         past = filled(past_of(inputs[self.input], self.channels)[:, -len(self.kernel) :], self.fill)
-        return (self.kernel.T @ past + self.bias).reshape(len(past) * labels, -1)
+        return self._after(past, inputs).reshape(len(past) * labels, -1)
+
+    def _after(self, past: np.ndarray, inputs: Inputs) -> np.ndarray:
+        return self.kernel.T @ past + self.bias
+
+
+@dataclass(frozen=True)
+class ForecastWithEffects(Forecast):
+    """As `Forecast`, for what is left of each target without the effects of the inputs that are known in advance."""
+
+    readings: list[known.Reading]
+    effects: np.ndarray  # In the targets' own units, for a level that is counted from `fill`.
+
+    def _after(self, past: np.ndarray, inputs: Inputs) -> np.ndarray:
+        readings = [known.Reading(*reading) for reading in self.readings]  # They are stored as lists.
+        found = np.concatenate(known.features(readings, inputs), axis=-1)[:, -sum(self.kernel.shape) :]
+        added = effects.of(found, past.mean(axis=1, keepdims=True) - self.fill, self.effects)
+        before, ahead = np.split(added, [len(self.kernel)], axis=1)
+        return super()._after(past - before, inputs) + ahead
 
 
 Baseline = Constant | Linear | Forecast
 # By head, and by the baseline's name in metrics.json. The first is the constant.
 Baselines = dict[str, dict[str, Baseline]]
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Constant, Linear, Forecast)}
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Constant, Linear, Forecast, ForecastWithEffects)}
 
 
 def past_of(windows: np.ndarray, channels: list[int]) -> np.ndarray:

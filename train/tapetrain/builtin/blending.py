@@ -1,20 +1,11 @@
 """The linear baseline that a built-in forecast starts as: for each target, a blend of the baselines that were tried."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from tapetrain.baselines import forecasts
-
-_FEWEST_WINDOWS = 16  # For fitting a kernel.
-
-
-class Windows(NamedTuple):
-    """Standardised, as (windows, steps, targets)."""
-
-    past: np.ndarray
-    future: np.ndarray
+from tapetrain.baselines.targets import Windows
 
 
 @dataclass(frozen=True)
@@ -78,5 +69,5 @@ def _baselines(past: np.ndarray, future: np.ndarray, zero: np.ndarray) -> list[t
     steps, ahead, season = past.shape[1], future.shape[1], forecasts.find_season(past, future)
     none = np.zeros(future.shape[1:])
     naive = [(forecasts.repeating(steps, ahead, length), none) for length in (1, season or 1)]
-    linear = forecasts.fit(past, future, season, zero) if len(past) >= _FEWEST_WINDOWS else naive[1]
+    linear = forecasts.fit(past, future, season, zero) if len(past) >= forecasts.FEWEST_WINDOWS else naive[1]
     return [linear, *naive, (np.zeros((steps, ahead)), none)]

@@ -13,7 +13,7 @@ from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
 from tapetrain.baselines import features, fitting
-from tapetrain.baselines.kinds import filled
+from tapetrain.baselines.targets import Targets
 from tapetrain.builtin import blending, forecaster, last_layers, random_kernels
 from tapetrain.builtin.family import BaselineInputs
 from tapetrain.data import sample
@@ -52,7 +52,7 @@ class FirstWeights(Solver):
         with console.progress("Fitting the baselines"):
             self._set_random_kernels(np.random.default_rng(settings.seed))
             if self.is_a_forecast:
-                self._set_forecast(self._candidates)
+                self._set_forecast(*self._of_training)
             class_weights = settings.per_head("class_weight", self.heads)
             for name, baseline in self.baselines.items():
                 if baseline and (baseline.role != "replaced" or "validation" in self.data.splits):
@@ -63,7 +63,7 @@ class FirstWeights(Solver):
     def refit(self) -> None:
         """Fit a forecast's baseline again, on the held-out rows too, since they are the latest."""
         if self.refits:
-            self._set_forecast(self._fitted(replace(self.data.train, subset=None, held={})))
+            self._set_forecast(*self._fitted(replace(self.data.train, subset=None, held={})))
             self._broadcast_frozen_weights()
 
     @cached_property
@@ -71,31 +71,32 @@ class FirstWeights(Solver):
         return forecaster.forecasted_heads(self.data, self.heads)
 
     @cached_property
-    def _scale(self) -> np.ndarray:
-        return np.hstack([[part.mean, part.spread] for part in self._forecasted.values()])
-
-    def _windows(self, examples: Examples) -> blending.Windows:
-        format = BatchFormat(self.data.inputs, {name: self.heads[name] for name in self._forecasted})
+    def _targets(self) -> Targets:
+        mean, spread = np.hstack([[part.mean, part.spread] for part in self._forecasted.values()])
         followed = {name: part.followed for name, part in self._forecasted.items()}
-        found, (mean, spread) = fitting.windows_of(examples, format, followed, self.data.peers), self._scale
-        return blending.Windows((filled(found["past"], mean) - mean) / spread, (found["future"] - mean) / spread)
+        return Targets(self.data, self.heads, followed, mean, spread)
 
-    def _fitted(self, examples: Examples) -> blending.Candidates:
-        mean, spread = self._scale
-        return blending.Candidates.fit(self._windows(examples), -mean / spread, forecaster.MOST_OWN_KERNELS)
+    def _fitted(self, examples: Examples) -> tuple[blending.Candidates, np.ndarray | None]:
+        """The linear forecasts to blend, and the effects that are taken out of the series first."""
+        targets = self._targets
+        effects = targets.fit_effects(examples) if self._layer(forecaster.EFFECTS) else None
+        windows, zero = targets.windows(examples, effects), -targets.mean / targets.spread
+        return blending.Candidates.fit(windows, zero, forecaster.MOST_OWN_KERNELS), effects
 
     @cached_property
-    def _candidates(self) -> blending.Candidates:
+    def _of_training(self) -> tuple[blending.Candidates, np.ndarray | None]:
         return self._fitted(self.data.train)
 
     @cached_property
     def _shares(self) -> np.ndarray:
-        validation = self.data.splits.get("validation")
-        return self._candidates.shares(self._windows(validation) if validation else None)
+        validation, (candidates, effects) = self.data.splits.get("validation"), self._of_training
+        return candidates.shares(self._targets.windows(validation, effects) if validation else None)
 
-    def _set_forecast(self, candidates: blending.Candidates) -> None:
+    def _set_forecast(self, candidates: blending.Candidates, effects: np.ndarray | None) -> None:
         layer, (kernels, bias) = self._layer(forecaster.BASELINE), candidates.blended(self._shares)
         layer.set_weights([kernels.reshape(layer.kernel.shape), bias])
+        if effects is not None:
+            self._layer(forecaster.EFFECTS).set_weights([effects])
 
     def _set_linear(self, head: Head, baseline: BaselineInputs, class_weight: object) -> None:
         """Fit a head's linear baseline. In a forecast, it is fitted to the errors of the forecast's own baseline."""

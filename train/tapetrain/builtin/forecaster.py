@@ -19,9 +19,9 @@ from tapetrain.builtin.family import BaselineInputs, Family, Features, Flag, Req
 from tapetrain.data.prepared import Data
 from tapetrain.settings import Fraction
 
-BASELINE, LAST_LAYER = "forecast_rule", "forecast_correction"  # The names of layers.
+BASELINE, EFFECTS, LAST_LAYER = "forecast_rule", "forecast_effects", "forecast_correction"  # The names of layers.
 MOST_OWN_KERNELS = 16  # More targets than this share one.
-_WIDTH, _MOST_RECENT_VALUES = 128, 256
+_WIDTH, _WIDTH_OF_EFFECTS, _MOST_RECENT_VALUES = 128, 32, 256
 
 
 class Forecasted(NamedTuple):
@@ -74,15 +74,23 @@ class Forecaster(Family):
 
 
 def forecasts(
-    inputs: Mapping[str, Any], heads: Mapping[str, Forecasted], context: Any, dropout: float
+    inputs: Mapping[str, Any], heads: Mapping[str, Forecasted], context: Any, known: Any, dropout: float
 ) -> dict[str, Any]:
-    """Each head's standardised forecast, as (examples, steps ahead x targets). `context` may be None."""
+    """Each head's standardised forecast, as (examples, steps ahead x targets).
+
+    `known` has features for each step of the window and the horizon. It may be None, and so may `context`.
+    """
     past = joined([_past(inputs[part.followed.input], part) for part in heads.values()])
     ahead, targets = next(iter(heads.values())).ahead, past.shape[-1]
     equation = "bst,tsh->bht" if targets <= MOST_OWN_KERNELS else "bst,sh->bht"
     fixed = {"kernel_initializer": "zeros", "trainable": False, "dtype": "float32"}
+    if known is not None:
+        effects = _effects(known[:, -(past.shape[1] + ahead) :], ops.mean(past, axis=1, keepdims=True))
+        past = ops.subtract(past, effects[:, :-ahead])
     baseline = layers.EinsumDense(equation, (ahead, targets), bias_axes="ht", name=BASELINE, **fixed)(past)
     values = ops.add(baseline, _correction(past, ahead, context, dropout))
+    if known is not None:
+        values = ops.add(values, effects[:, -ahead:])
     borders = np.cumsum([0, *(len(part.mean) for part in heads.values())]).tolist()
     return {
         name: layers.Flatten(dtype="float32")(values[..., start:stop])
@@ -99,6 +107,14 @@ def _past(x: Any, part: Forecasted) -> Any:
     known = ops.sum(ops.cast(ops.logical_not(is_missing), "float32"), axis=1, keepdims=True)
     total = ops.sum(ops.where(is_missing, 0.0, x), axis=1, keepdims=True)
     return ops.where(is_missing, ops.divide(total, ops.maximum(known, 1.0)), x)
+
+
+def _effects(known: Any, level: Any) -> Any:
+    """As baselines/effects.py has them, with a small network for what is not linear. That starts at 0."""
+    targets, zeros = level.shape[-1], {"kernel_initializer": "zeros", "use_bias": False, "dtype": "float32"}
+    linear = layers.Dense(2 * targets, trainable=False, name=EFFECTS, **zeros)(known)
+    both = ops.add(linear, layers.Dense(2 * targets, **zeros)(layers.Dense(_WIDTH_OF_EFFECTS, "gelu")(known)))
+    return ops.add(both[..., :targets], ops.multiply(both[..., targets:], level))
 
 
 def _correction(past: Any, ahead: int, context: Any, dropout: float) -> Any:

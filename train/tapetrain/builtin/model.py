@@ -12,9 +12,12 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import PADDING, InputStatistics, Shape
 from tapetrain.baselines.fitting import mean_and_spread
-from tapetrain.builtin import column_encoding, families, forecaster, last_layers
+from tapetrain.baselines.known import readings_of
+from tapetrain.builtin import column_encoding, families, forecaster, known_ahead, last_layers
+from tapetrain.builtin.column_encoding import Columns
 from tapetrain.builtin.family import BaselineInputs, Family, Features, InputFacts, Request, layers, models, ops
 from tapetrain.builtin.forecaster import Forecasted
+from tapetrain.builtin.known_ahead import Known
 from tapetrain.data.prepared import Data
 from tapetrain.data.sample import of_column
 from tapetrain.settings import Settings
@@ -30,37 +33,54 @@ class BuiltIn(NamedTuple):
 
 def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
     by_kind = families.reads_by_kind(settings.model)
-    kinds = families.kinds_by_input(settings.params["reads"], data.inputs) if by_kind else {}
-    inputs, branches, arrays = dict[str, Any](), [], []
+    kinds = families.kinds_by_input(settings.params["reads"], data.past_inputs) if by_kind else {}
+    inputs, branches, arrays = _input_layers(data), [], []
+    known = known_ahead.encode(readings_of(data), inputs)
     # All inputs of a table go into one branch.
-    for name in list(data.inputs)[: 1 if data.train.table else None]:
+    for name in list(data.past_inputs)[: 1 if data.train.table else None]:
         family = families.BY_KIND[kinds[name]] if by_kind else families.BY_NAME[settings.model]
         facts = _input_facts(data, name, kinds.get(name, ""), settings.normalize)
         if facts.kind == "columns" and (not data.train.table or data.train.windowed):
             raise InputError("model_reads=columns is for a table with no window. Leave it out.")
-        tensors, x, facts = _read_table(data, facts, settings) if data.train.table else _read_array(data, facts)
-        inputs |= tensors
+        if data.train.table:
+            x, facts = _read_table(data, inputs, known, facts, settings)
+        else:
+            x, facts = _read_array(data, inputs[name], facts)
         branches.append(family(facts, settings.params))
         arrays.append(x)
-    return _joined_model(data, heads, branches, inputs, arrays, with_baselines=by_kind)
+    return _joined_model(data, heads, branches, inputs, arrays, known, with_baselines=by_kind)
 
 
-def _read_table(data: Data, facts: InputFacts, settings: Settings) -> tuple[dict[str, Any], Any, InputFacts]:
-    """Give the model's inputs, what its family reads of them, and the facts about that."""
-    columns = column_encoding.input_layers(data.inputs, data.column_statistics)
-    inputs = {name: some.tensor for name, some in zip(data.inputs, columns, strict=True)}
+def _input_layers(data: Data) -> dict[str, Any]:
+    if data.train.table:
+        return {it.tensor.name: it.tensor for it in column_encoding.input_layers(data.inputs, data.column_statistics)}
+    return {name: layers.Input(it.shape, dtype="float32", name=name) for name, it in data.inputs.items()}
+
+
+def _read_table(
+    data: Data, inputs: Mapping[str, Any], known: Known | None, facts: InputFacts, settings: Settings
+) -> tuple[Any, InputFacts]:
+    """Give what the model's family reads of its inputs, and the facts about that."""
+    columns = [Columns(inputs[name], it, data.column_statistics[name]) for name, it in data.past_inputs.items()]
     if facts.kind == "columns":
-        return inputs, column_encoding.encode(columns), facts
+        return column_encoding.encode(columns), facts
     x, statistics = column_encoding.as_one_array(columns)
+    if known and known.columns is not None:  # Their past may matter too, as when sales fall after a promotion.
+        x = column_encoding.joined([x, known.columns[:, : x.shape[1]]])
+        statistics = _widened(statistics, known.columns.shape[-1])
     facts = replace(facts, shape=x.shape[1:], largest_shape=x.shape[1:], dtype="float32")
-    return inputs, x, replace(facts, statistics=None if settings.normalize == "false" else statistics, sample=())
+    return x, replace(facts, statistics=None if settings.normalize == "false" else statistics, sample=())
 
 
-def _read_array(data: Data, facts: InputFacts) -> tuple[dict[str, Any], Any, InputFacts]:
+def _widened(statistics: InputStatistics, added: int) -> InputStatistics:
+    """With entries for more features, which need no standardising."""
+    return InputStatistics(mean=statistics.mean + [0.0] * added, variance=statistics.variance + [1.0] * added)
+
+
+def _read_array(data: Data, x: Any, facts: InputFacts) -> tuple[Any, InputFacts]:
     """As `_read_table`. Missing values are filled in, and flagged where the last axis is one of features."""
-    x = layers.Input(facts.shape, dtype="float32", name=facts.name)
     if not data.inputs[facts.name].missing:
-        return {facts.name: x}, x, facts
+        return x, facts
     columns = data.column_statistics[facts.name]
     values, missing = column_encoding.filled(x, columns)
     is_a_series = facts.kind in ("sequence", "forecast") or data.train.windowed
@@ -68,10 +88,8 @@ def _read_array(data: Data, facts: InputFacts) -> tuple[dict[str, Any], Any, Inp
     if has_features and None not in facts.shape and (flags := column_encoding.flags_of(missing, columns)):
         values, added = column_encoding.joined([values, *flags]), flags[0].shape[-1]
         facts = replace(facts, shape=values.shape[1:], largest_shape=values.shape[1:])
-        if found := facts.statistics:
-            statistics = InputStatistics(mean=found.mean + [0.0] * added, variance=found.variance + [1.0] * added)
-            facts = replace(facts, statistics=statistics)
-    return {facts.name: x}, values, facts
+        facts = replace(facts, statistics=facts.statistics and _widened(facts.statistics, added))
+    return values, facts
 
 
 def _input_facts(data: Data, name: str, kind: str, normalize: str) -> InputFacts:
@@ -91,7 +109,13 @@ def _input_facts(data: Data, name: str, kind: str, normalize: str) -> InputFacts
 
 
 def _joined_model(
-    data: Data, heads: dict[str, Head], branches: list[Family], inputs: dict, arrays: list, with_baselines: bool
+    data: Data,
+    heads: dict[str, Head],
+    branches: list[Family],
+    inputs: dict,
+    arrays: list,
+    known: Known | None,
+    with_baselines: bool,
 ) -> BuiltIn:
     """Add the branches, which read `arrays`, and each head's last layers. `inputs` are the model's own."""
     forecasted = {}
@@ -108,13 +132,24 @@ def _joined_model(
         request = Request(per_position, regression, padded, size)
         return _joined([branch.features(x, request) for branch, x in zip(branches, arrays, strict=True)])
 
-    forecasts = _forecasts(branches, forecasted, inputs, features(False)) if forecasted else {}
+    @cache
+    def with_the_horizon() -> Features:
+        """For a head that is no forecast of its own past. One that is reads the horizon step by step."""
+        own = features(False)
+        if not (known and data.train.cut):
+            return own
+        ahead = known.over_the_horizon(data.train.cut.window)
+        baseline = own.baseline_inputs and own.baseline_inputs._replace(values=ahead, emphasis=1.0)
+        return _joined([own, Features(ahead, baseline_inputs=baseline)])
+
+    channels = _channels(data, inputs, known) if forecasted else 0
+    forecasts = _forecasts(branches, forecasted, inputs, channels, features(False), known) if forecasted else {}
     outputs, baselines = {}, dict[str, BaselineInputs | None]()
     for name, head in heads.items():
         moments = data.statistics["train"].labels[name].moments
         scale = mean_and_spread(moments, head.units) if moments and head.task == "regression" else None
         if name in forecasts:
-            part, baseline = forecasted[name], _baseline_beside_a_forecast(features(False), inputs)
+            part, baseline = forecasted[name], _baseline_beside_a_forecast(features(False), channels)
             scale = np.resize(part.mean, head.units), np.resize(part.spread, head.units)
             outputs[name], baselines[name] = last_layers.of_a_forecast(forecasts[name], baseline, head, scale), baseline
         elif _is_a_row_of_steps(head, branches) and not windowed:
@@ -122,30 +157,37 @@ def _joined_model(
         elif not windowed and _positions_followed(head, branches):
             outputs[name], baselines[name] = last_layers.plain(features(True).values, head, scale, ()), None
         elif with_baselines:
-            outputs[name], baselines[name] = last_layers.with_baseline(features(False), head, scale)
+            outputs[name], baselines[name] = last_layers.with_baseline(with_the_horizon(), head, scale)
         else:
-            outputs[name] = last_layers.plain(features(False).values, head, scale, head.positions)
+            outputs[name] = last_layers.plain(with_the_horizon().values, head, scale, head.positions)
     title = "_".join(dict.fromkeys(branch.name for branch in branches))
     model = models.Model(_plain(inputs), _plain(outputs), name=title)
     return BuiltIn(model, padded, baselines if with_baselines else {})
 
 
 def _forecasts(
-    branches: Sequence[Family], heads: Mapping[str, Forecasted], inputs: Mapping[str, Any], features: Features
+    branches: Sequence[Family],
+    heads: Mapping[str, Forecasted],
+    inputs: Mapping[str, Any],
+    channels: int,
+    features: Features,
+    known: Known | None,
 ) -> dict[str, Any]:
-    is_all_targets = _channels(inputs) == sum(len(part.mean) for part in heads.values())
+    is_all_targets = channels == sum(len(part.mean) for part in heads.values())
     context = None if is_all_targets and branches[0].facts.kind == "forecast" else features.values
-    return forecaster.forecasts(inputs, heads, context, branches[0].settings.dropout)
+    return forecaster.forecasts(inputs, heads, context, known and known.all, branches[0].settings.dropout)
 
 
-def _baseline_beside_a_forecast(features: Features, inputs: Mapping[str, Any]) -> BaselineInputs | None:
+def _baseline_beside_a_forecast(features: Features, channels: int) -> BaselineInputs | None:
     """What a second baseline reads, if there are several channels. The forecast's own reads only a target's past."""
     baseline = features.baseline_inputs
-    return baseline._replace(role="corrected") if baseline and _channels(inputs) > 1 else None
+    return baseline._replace(role="corrected") if baseline and channels > 1 else None
 
 
-def _channels(inputs: Mapping[str, Any]) -> int:
-    return sum(math.prod(x.shape[2:]) for x in inputs.values())
+def _channels(data: Data, inputs: Mapping[str, Any], known: Known | None) -> int:
+    """How many values the branches read for each step."""
+    of_known = known.columns.shape[-1] if known and known.columns is not None and data.train.table else 0
+    return of_known + sum(math.prod(inputs[name].shape[2:]) for name in data.past_inputs)
 
 
 def _is_a_row_of_steps(head: Head, branches: Sequence[Family]) -> bool:

@@ -47,13 +47,13 @@ def choose(data: Data, settings: Settings) -> Choices:
         choices["model_causal"] = True
         positions |= {head.positions or (head.units,) for head in revealed}
     is_forecast = bool(heads) and len(forecaster.forecasted_heads(data, heads)) == len(heads)
-    if is_forecast and settings.model == "auto" and (train.table or len(data.inputs) == 1):
-        kinds = dict.fromkeys(data.inputs, "forecast")
+    if is_forecast and settings.model == "auto" and (train.table or len(data.past_inputs) == 1):
+        kinds = dict.fromkeys(data.past_inputs, "forecast")
     else:
         is_sequence = settings.model == "tcn"
-        kinds = {name: _kind(data, name, samples[name], positions, is_sequence) for name in data.inputs}
+        kinds = {name: _kind(data, name, samples[name], positions, is_sequence) for name in data.past_inputs}
     choices["model_reads"] = kinds if len(kinds) > 1 and not train.table else next(iter(kinds.values()))
-    kinds = families.kinds_by_input(settings.params.get("reads", kinds), data.inputs)
+    kinds = families.kinds_by_input(settings.params.get("reads", kinds), data.past_inputs)
     families.check_settings(settings, kinds)
     examples, validates = len(train), "validation" in data.splits
     if set(kinds.values()) <= {"table", "columns"}:

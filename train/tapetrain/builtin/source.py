@@ -39,6 +39,7 @@ class BuiltInModel(ModelSource):
             may_read_its_labels=False,
             sorts_columns=True,
             fills_short_gaps=True,
+            reads_the_calendar=True,
             measures_inputs=settings.normalize != "false",
             is_built_from_statistics=True,
             holds_out_by_default=families.reads_by_kind(settings.model),

@@ -1,12 +1,16 @@
 """The spacing of a series' times: how many steps lie between two rows, and which times come next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-_DAY = 86_400.0
+from tapetrain.base.zones import from_local, to_local
+
+_HOUR, _DAY = 3600.0, 86_400.0
 _WEEK, _MONTH = 7 * _DAY, 30.44 * _DAY
 _MOST_SLOTS = 7 * 24 * 60
+Roll = Literal["modifiedfollowing", "modifiedpreceding"]
 
 
 @dataclass(frozen=True)
@@ -16,10 +20,19 @@ class Calendar:
     is_regular: bool = True  # If not, each row is one step after the last, whatever its time.
     phase: float = 0.0  # Of the times, within a step.
     closed: tuple[int, ...] = ()  # The steps of a week that never have a row, such as a weekend's.
+    zone: str | None = None  # The zone whose clocks the steps follow, so that a day may have 23 hours.
+    days: tuple[int, ...] = ()  # The days of a month on which the steps fall, where 31 is its last,
+    roll: Roll | None = None  # and which way they move off a weekend.
 
     @classmethod
-    def of(cls, times: np.ndarray, starts: np.ndarray, of_dates: bool) -> "Calendar | None":
+    def of(cls, times: np.ndarray, starts: np.ndarray, of_dates: bool, zone: str | None = None) -> "Calendar | None":
         """`starts` are the places where a series begins."""
+        local = to_local(times, zone)
+        if zone and len(np.unique(local % _DAY)) <= len(np.unique(times % _DAY)):
+            on_the_clock = cls.of(local, starts, of_dates)
+            # Hours that run round the clock go on evenly when it changes.
+            if on_the_clock and (on_the_clock.step > _HOUR or on_the_clock.closed):
+                return replace(on_the_clock, zone=zone)
         moves = np.delete(np.diff(times), starts[(starts > 0) & (starts < len(times))] - 1)
         if not len(moves := moves[moves > 0]):
             return None
@@ -29,15 +42,29 @@ class Calendar:
         if np.mean(np.abs(moves / step - np.maximum(np.rint(moves / step), 1)) > 0.2) > 0.2:
             return cls(usual, of_dates, is_regular=False)
         calendar, slots = cls(step, of_dates, phase=float(times[0] % step)), _WEEK / step
+        if of_dates and step > _MONTH / 2.2:
+            return calendar._with_days(np.unique(times // _DAY).astype("M8[D]"))
         if not (of_dates and slots.is_integer() and 1 < slots <= _MOST_SLOTS and np.ptp(times) >= 3 * _WEEK):
             return calendar
         closed = np.setdiff1d(np.arange(int(slots)), np.rint((times - calendar.phase) / step) % int(slots))
-        return cls(step, of_dates, phase=calendar.phase, closed=tuple(closed.tolist()))
+        return replace(calendar, closed=tuple(closed.tolist()))
+
+    def _with_days(self, dates: np.ndarray) -> "Calendar":
+        """Find the days of the month that give exactly these dates, if any do."""
+        months = dates.astype("M8[M]")
+        seen = np.unique((dates - months).astype(int) + 1).tolist()
+        choices = [(31,), (seen[-1],), (1,)] if self._months else [(1, 15), (1, 16), (15, 31)]
+        for roll in (None, "modifiedpreceding", "modifiedfollowing"):
+            for days in choices:
+                if (_dates_in(months, days, roll) == dates[:, None]).any(axis=1).all():
+                    return replace(self, days=days, roll=roll)
+        return self
 
     def missing_after(self, times: np.ndarray) -> np.ndarray:
         """For each row but the last, how many steps are missing before the next."""
         if not self.is_regular:
             return np.zeros(len(times) - 1, np.int64)
+        times = to_local(times, self.zone)
         if not self.closed:
             return np.maximum(np.rint(np.diff(times) / self.step).astype(np.int64) - 1, 0)
         weeks, slots = np.divmod(self._ticks(times), len(self._is_open))
@@ -45,9 +72,17 @@ class Calendar:
 
     def after(self, last: np.ndarray, count: int) -> np.ndarray:
         """For each of these times, the next `count`."""
-        ahead, months = np.arange(1, count + 1), round(self.step / _MONTH)
-        if self.of_dates and months and abs(self.step / (months * _MONTH) - 1) < 0.05:
-            return _months_later(last, months * ahead)
+        return from_local(self._after(to_local(last, self.zone), np.arange(1, count + 1)), self.zone)
+
+    def _after(self, last: np.ndarray, ahead: np.ndarray) -> np.ndarray:
+        if self.days:
+            dates = (last // _DAY).astype("M8[D]")[:, None]
+            months = dates.astype("M8[M]") + np.append(0, ahead) * max(self._months, 1)
+            coming = _dates_in(months, self.days, self.roll).reshape(len(last), -1)
+            passed = (coming <= dates).sum(axis=1, keepdims=True) if len(self.days) > 1 else 1
+            return last[:, None] + (np.take_along_axis(coming, passed - 1 + ahead[None], 1) - dates).astype(int) * _DAY
+        if self._months:
+            return _months_later(last, self._months * ahead)
         if not self.closed:
             return last[:, None] + self.step * ahead
         opened, ticks = np.flatnonzero(self._is_open), self._ticks(last)[:, None]
@@ -56,11 +91,24 @@ class Calendar:
         return last[:, None] + self.step * ((weeks + more_weeks) * len(self._is_open) + opened[ranks] - ticks)
 
     @property
+    def _months(self) -> int:
+        """How many months a step is, or 0 if it is no whole number of them."""
+        months = round(self.step / _MONTH)
+        return months if self.of_dates and months and abs(self.step / (months * _MONTH) - 1) < 0.05 else 0
+
+    @property
     def _is_open(self) -> np.ndarray:
         return ~np.isin(np.arange(round(_WEEK / self.step)), self.closed)
 
     def _ticks(self, times: np.ndarray) -> np.ndarray:
         return np.rint((times - self.phase) / self.step).astype(np.int64)
+
+
+def _dates_in(months: np.ndarray, days: tuple[int, ...], roll: Roll | None) -> np.ndarray:
+    """These days of each month, on a new last axis."""
+    firsts, lasts = months.astype("M8[D]")[..., None], (months + 1).astype("M8[D]")[..., None] - 1
+    dates = np.minimum(firsts + (np.array(days) - 1), lasts)
+    return np.busday_offset(dates, 0, roll) if roll else dates
 
 
 def _months_later(times: np.ndarray, months: np.ndarray) -> np.ndarray:

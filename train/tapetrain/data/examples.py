@@ -96,6 +96,11 @@ class Examples:
         return self.cut is not None
 
     @property
+    def known_ahead(self) -> list[str]:
+        """The inputs that span a forecast's horizon as well as its window."""
+        return [name for name, column in self.inputs.items() if self.cut and column.largest[0] > self.cut.window]
+
+    @property
     def columns(self) -> list[Column]:
         """Every column, listed once: a key may be both an input and a label."""
         weights = [self.weights] if self.weights else []

@@ -29,6 +29,7 @@ class Keys:
     weights: str | None = None
     group: str | None = None
     time: str | None = None
+    future: tuple[str, ...] = ()  # Those of the inputs that are known in advance.
 
     @property
     def all(self) -> tuple[str, ...]:
@@ -46,11 +47,18 @@ def choose_keys(source: Source, settings: Settings) -> Keys:
         taken = {key.lower() for key in inputs}
         usual = [name for name in LABEL_NAMES if name not in taken]
         labels = ("arr_1",) if positional and "arr_1" not in taken else (_usual_labels(source, usual, settings.window),)
+    future = tuple(find_key(source, key) for key in settings.future_keys or ())
+    inputs = tuple(find_key(source, key) for key in inputs)
+    group_key, time_key = (
+        None if key in (None, NO_KEY) else find_key(source, key) for key in (settings.group_key, settings.time_key)
+    )
     keys = Keys(
-        tuple(find_key(source, key) for key in inputs),
+        (*inputs, *(key for key in future if key not in inputs)),
         tuple(find_key(source, key) for key in labels),
         _weight_key(source, settings.weight_key, (*inputs, *labels)),
-        *(None if key in (None, NO_KEY) else find_key(source, key) for key in (settings.group_key, settings.time_key)),
+        group_key,
+        time_key,
+        future,
     )
     for group in (keys.inputs, keys.labels):
         if len({serving_name(key) for key in group}) < len(group):

@@ -15,6 +15,7 @@ class DataNeeds(NamedTuple):
     may_read_its_labels: bool = True  # As an input of their own, for a loss that is one of its layers.
     sorts_columns: bool = False  # So that the order of a table's columns changes nothing.
     fills_short_gaps: bool = False  # In a series, by repeating the row before.
+    reads_the_calendar: bool = False  # Of a dated forecast, even if future_keys does not name its time.
     measures_inputs: bool = False  # Their mean and variance.
     # If so, the statistics cover every token, even under check=quick, and no example with the weight 0.
     is_built_from_statistics: bool = False
@@ -22,6 +23,7 @@ class DataNeeds(NamedTuple):
     inputs: Mapping[str, Input] = {}  # Those that an earlier job trained it on,
     layout: TableLayout | None = None  # and how its table was written.
     # If so, no column is known by its spelling or its metadata, or taken from a later file, and a row needs all labels.
+    # Nor are files joined into a series, repeated times left out, or a forecast given its calendar.
     reads_tables_literally: bool = False
 
     @property

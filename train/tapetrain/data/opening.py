@@ -9,17 +9,17 @@ from tapetrain.base.channels import Channel, Channels
 from tapetrain.base.console import some, warn
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input
-from tapetrain.base.names import serving_name
+from tapetrain.base.names import serving_name, unused_name
 from tapetrain.base.peers import ALONE, Peers
 from tapetrain.data import sharding
 from tapetrain.data.examples import Examples, FileRows, Splits
 from tapetrain.data.holdout import leaks
-from tapetrain.data.keys import NoLabels
+from tapetrain.data.keys import Keys, NoLabels
 from tapetrain.data.named_columns import Names, array_with, names_of
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.splits import SplitFiles, choose_splits, choose_tables
 from tapetrain.data.windows import Windows
-from tapetrain.formats.columns import Column, check_widths, open_columns
+from tapetrain.formats.columns import Column, check_widths, open_columns, overlap
 from tapetrain.formats.finding import find_sources
 from tapetrain.formats.sources import Source
 from tapetrain.settings import Settings
@@ -89,7 +89,7 @@ def _open_splits(
                 f"{column.origin} holds text, which this model reads only in a table. "
                 "Save the data as CSV or Parquet, or pass a DataFrame."
             )
-    windows = _windows(train, settings, needs, peers)
+    windows = _windows(train, first.keys, settings, needs, peers)
     if not (windows and windows.horizon):
         leaks.refuse_labels_named_in_inputs(train, bool(windows))
     warnings.extend(windows.doubts_about(train) if windows else ())
@@ -97,7 +97,7 @@ def _open_splits(
         if split != "train" and settings.allow_overlap == "false":
             leaks.refuse_the_training_files(train, split, examples)
         named = _named_like(train, examples) if split != "train" else train
-        splits[split] = windows.cut(named, peers) if windows else named
+        splits[split] = windows.cut(named, peers, literally=needs.reads_tables_literally) if windows else named
         if windows and (cut := splits["train"].cut):  # The other splits follow the training data's calendar.
             windows = replace(windows, calendar=cut.series.calendar)
     if (most := max(len(examples.columns[0]) for examples in splits.values())) > MAX_EXAMPLES:
@@ -105,13 +105,28 @@ def _open_splits(
     return splits
 
 
-def _windows(rows: Examples, settings: Settings, needs: DataNeeds, peers: Peers) -> Windows | None:
+def _windows(rows: Examples, keys: Keys, settings: Settings, needs: DataNeeds, peers: Peers) -> Windows | None:
     if not settings.window:
         return None
+    known = {name: column for name, column in rows.inputs.items() if column.key in keys.future}
+    for label in rows.labels.values():
+        if any(overlap(column, label) for column in known.values()):
+            raise InputError(f"future_keys holds the label {label.key!r}, so the model could copy it. Take it out.")
+    calendar = None
+    if rows.times and any(column.is_known_ahead for column in rows.times.table_columns):
+        taken = {*rows.inputs, *rows.labels, *(serving_name(column.name) for column in rows.table)}
+        calendar = unused_name("calendar", taken)
     if (horizon := settings.horizon) is None:
-        horizon = int(any(peers.gather(leaks.labels_are_among_inputs(rows))))
-    most_repeated = settings.window // 4 if needs.fills_short_gaps else 0
-    return Windows(settings.window, settings.stride, horizon, most_repeated=most_repeated)
+        horizon = int(bool(known or calendar) or any(peers.gather(leaks.labels_are_among_inputs(rows))))
+    return Windows(
+        settings.window,
+        settings.stride,
+        horizon,
+        time_key=keys.time,
+        most_repeated=settings.window // 4 if needs.fills_short_gaps else 0,
+        future_inputs=tuple(known),
+        calendar_input=calendar,
+    )
 
 
 def open_examples(part: SplitFiles, peers: Peers = ALONE, names: Sequence[Names | None] = ()) -> Examples:

@@ -38,6 +38,12 @@ class Data:
         return self.splits["train"]
 
     @property
+    def past_inputs(self) -> dict[str, Input]:
+        """The inputs that end with the window, or all of them if all are known over a forecast's horizon."""
+        known = self.train.known_ahead
+        return {name: described for name, described in self.inputs.items() if name not in known} or self.inputs
+
+    @property
     def has_weights(self) -> bool:
         return any(examples.weights for examples in self.splits.values())
 

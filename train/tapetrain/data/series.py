@@ -1,16 +1,17 @@
-"""Find the series in rows of data, by their files or by group_key, and put each in the order of time_key."""
+"""The rows of some series in the order of their times, and the reading of those times."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tapetrain.base.errors import InputError
-from tapetrain.base.peers import ALONE, Peers
+from tapetrain.base.zones import to_local
 from tapetrain.data.calendar import Calendar
 from tapetrain.data.per_row import PerRow, hashes_of_ids
 from tapetrain.formats.columns import Column, Share
 
-_MOST_REPEATED_TIMES = 0.3  # A change of the clocks repeats a few.
+_HOUR = 3600
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,23 +27,37 @@ class Series:
     after_a_gap: np.ndarray | None = None  # By place: whether more steps than that are missing before it.
 
     @classmethod
-    def find(cls, file_rows: list[int], groups: Column | None, times: Column | None, peers: Peers = ALONE) -> "Series":
-        """Find the series. That of a group may go on from file to file, unless the hosts have different files."""
-        borders, per_row = np.cumsum([0, *file_rows]), PerRow(sum(file_rows), peers)
-        if not (groups or times):
-            return cls(borders)
-        when = read_times(times, per_row) if times else None
-        files = np.repeat(np.arange(len(file_rows), dtype=np.int32), file_rows)
-        keys = [files] if not groups or peers.count > 1 else []
-        keys += [_numbered(read_groups(groups, per_row))] if groups else []
-        order = np.lexsort([*([] if when is None else [when]), *reversed(keys)])
+    def sorted_by(cls, keys: list[np.ndarray], times: np.ndarray | None) -> "Series":
+        """Each array has a value for each row. Rows with equal `keys` are one series."""
+        order = np.lexsort([*([] if times is None else [times]), *reversed(keys)])
         changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
-        starts = np.concatenate([[0], np.flatnonzero(changes) + 1, borders[-1:]])
-        if times and when is not None:
-            when = when[order]
-            _refuse_repeats(times, when, changes, bool(groups))
-        is_sorted = np.isin(borders, starts).all() and (np.diff(order) == 1).all()
-        return cls(starts, None if is_sorted else order, when)
+        starts = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(order)]])
+        return cls(starts, order, None if times is None else times[order])
+
+    def repeats(self) -> np.ndarray:
+        """The places that have the time of the one before."""
+        assert self.times is not None
+        return np.setdiff1d(np.flatnonzero(np.diff(self.times) == 0) + 1, self.starts)
+
+    def conflicts(self, contents: Callable[[], np.ndarray]) -> np.ndarray:
+        """The repeats that are no copies. `contents` gives a hash of each row."""
+        if not len(places := self.repeats()):
+            return places
+        return places[contents()[self.rows(places)] != contents()[self.rows(places - 1)]]
+
+    def is_in_a_repeated_hour(self, places: np.ndarray, zone: str | None) -> np.ndarray:
+        """Whether these repeats can come from clocks that were put back, as they are early on a Sunday."""
+        assert self.times is not None
+        times = to_local(self.times[places], zone).astype(np.int64).astype("M8[s]")
+        in_the_season = np.isin(times.astype("M8[M]").astype(int) % 12 + 1, (3, 4, 9, 10, 11))
+        on_the_night = np.is_busday(times.astype("M8[D]"), "Sun") & (times.astype(int) % (24 * _HOUR) < 4 * _HOUR)
+        before = self.times[places] - self.times[np.maximum(places - 2, 0)]
+        return in_the_season & on_the_night & (before > 0) & (before <= _HOUR)
+
+    def without(self, places: np.ndarray) -> "Series":
+        assert self.order is not None and self.times is not None
+        starts = self.starts - np.searchsorted(places, self.starts)
+        return Series(starts, np.delete(self.order, places), np.delete(self.times, places))
 
     def on(self, calendar: Calendar | None, most_repeated: int) -> "Series":
         """Mark the steps that the calendar has and the rows lack, so that no window splices two stretches."""
@@ -72,22 +87,6 @@ class Series:
         return np.searchsorted(self.starts, places, side="right") - 1
 
 
-def _numbered(groups: np.ndarray) -> np.ndarray:
-    """Number the groups in the order in which they first appear."""
-    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
-    return firsts[numbers]
-
-
-def _refuse_repeats(column: Column, times: np.ndarray, changes: np.ndarray, has_groups: bool) -> None:
-    repeats = (np.diff(times) == 0) & ~changes
-    if repeats.sum() > _MOST_REPEATED_TIMES * len(times):
-        cure = "Give each series a value of its own in" if has_groups else "If they are of several series, set"
-        raise InputError(
-            f"{repeats.sum():,} rows of {column.origin} have the time of another row, but a series has one row per "
-            f"time step. {cure} group_key. To keep the rows in their order, whatever their times, set time_key=[]."
-        )
-
-
 def read_groups(column: Column, per_row: PerRow) -> np.ndarray:
     """A hash of each row's group."""
     chunks = column.scan_share(Share())
@@ -96,6 +95,25 @@ def read_groups(column: Column, per_row: PerRow) -> np.ndarray:
 
 def holds_dates(column: Column) -> bool:
     return column.dtype.kind in "MSU" or any(part.type == "date" for part in column.table_columns)
+
+
+def zone_of(column: Column) -> str | None:
+    return column.table_columns[0].zone if column.table_columns else None
+
+
+def is_empty(values: np.ndarray) -> np.ndarray:
+    return np.isnan(values) if values.dtype.kind == "f" else np.isin(values, ["" if values.dtype.kind != "S" else b""])
+
+
+def read_unlabelled(labels: list[Column], per_row: PerRow) -> np.ndarray | None:
+    """Whether each row lacks all of its labels. None if one of them cannot be missing, or if no row has any."""
+    if not labels or any(column.dtype.kind not in "fS" for column in labels):
+        return None
+    unlabelled = np.ones(per_row.rows, bool)
+    for column in labels:
+        for start, chunk in column.scan_share(Share()):
+            unlabelled[start : start + len(chunk)] &= is_empty(chunk).reshape(len(chunk), -1).all(axis=1)
+    return unlabelled if unlabelled.any() and not unlabelled.all() else None
 
 
 def read_missing(columns: list[Column], per_row: PerRow) -> np.ndarray | None:

@@ -11,7 +11,7 @@ from tapetrain.base.console import counted, some
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Label
 from tapetrain.base.inputs import ColumnFacts, bundle_name
-from tapetrain.base.names import LABEL_NAMES, WEIGHT_NAMES, natural_order, serving_name
+from tapetrain.base.names import LABEL_NAMES, WEIGHT_NAMES, natural_order, serving_name, unused_name
 from tapetrain.base.peers import Peers
 from tapetrain.base.schema import NO_CLASS, NO_VALUE, TableColumn, TableLayout
 from tapetrain.data.keys import Keys, MissingKey, NoLabels
@@ -24,6 +24,7 @@ from tapetrain.formats.tables.column_types import Typed, find_types
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
 from tapetrain.formats.tables.csv_file import CsvTable
 from tapetrain.formats.tables.table import Table, match_names
+from tapetrain.formats.tables.time_column import as_date, counts_time, first_cells, with_zone
 from tapetrain.settings import NO_KEY, Settings
 
 NAN_REFUSAL = "Fill it in, or set allow_nan=true if your model takes NaN for a missing value."
@@ -40,6 +41,7 @@ class _Roles:
     time: str | None
     inputs: list[str] | None  # None leaves them to the job.
     ignored: list[str]
+    future: list[str]
 
 
 def convert_splits(
@@ -60,15 +62,17 @@ def convert_splits(
         for source in sources["train"]:
             held_names(source, [name for name in lacked if name])
     inputs = known or _inputs(roles, types, settings, needs.sorts_columns)
+    inputs, types = _with_the_future(inputs, types, roles, settings, needs)
     bundles = [*input_bundles(inputs, types, needs.takes_nan), *_role_bundles(roles, types, settings, needs)]
     conversion = _converted(train, bundles, settings, warnings, peers)
-    constant = _constant(conversion, bundles) - set(roles.labels) if roles.inputs is None else set()
+    constant = _constant(conversion, bundles) - {*roles.labels, *roles.future} if roles.inputs is None else set()
     facts = _facts(first, roles, types, bundles, conversion, constant)
     bundles = [conversion.settled(kept) for bundle in bundles if (kept := _without(bundle, constant)).columns]
     if not (input_keys := tuple(bundle.key for bundle in bundles if bundle.is_input)):
         left_out = "; ".join(f"{fact.name!r} is {fact.role}" for fact in facts[:10])
         raise InputError(f"{first.path} has no column left to be an input: {left_out}. Name some in input_keys.")
-    keys = Keys(input_keys, tuple(roles.labels), roles.weights, roles.group, roles.time)
+    future = tuple(bundle.key for bundle in bundles if bundle.is_input and bundle.columns[0].is_known_ahead)
+    keys = Keys(input_keys, tuple(roles.labels), roles.weights, roles.group, roles.time, future)
     layout = _layout(first, bundles, roles)
     if filled := [name for name in layout.inputs if name in partial]:
         warnings.append(f"Only some of the training files have the column {some(filled)}. It is missing in the others.")
@@ -87,7 +91,7 @@ def _aligned(train: list[Source], settings: Settings, needs: DataNeeds) -> tuple
         return [source.with_table(_as_stored) for source in train], []
     if settings.input_keys is None and not needs.inputs:
         return with_all_columns(train, settings.ignore_keys or ())
-    wanted = settings.input_keys or [column.name for column in needs.input_columns]
+    wanted = [*(settings.input_keys or [column.name for column in needs.input_columns]), *(settings.future_keys or ())]
     held = {name for source in train for name in source.arrays}
     return with_all_columns(train, held - set(match_names(wanted, held).values()))
 
@@ -177,7 +181,10 @@ def _roles(source: Source, settings: Settings, known: Sequence[TableColumn]) -> 
         weights = next((name for name in free if name.lower() in _WEIGHT_NAMES and name not in labels), None)
     if both := [name for name in inputs or () if name in ignored]:
         raise InputError(f"{some(both)} is in both input_keys and ignore_keys. Take it out of one.")
-    return _Roles(labels, weights, group, time, inputs, ignored)
+    future = named("future_keys", settings.future_keys or ())
+    if both := [name for name in future if name in ignored]:
+        raise InputError(f"{some(both)} is in both future_keys and ignore_keys. Take it out of one.")
+    return _Roles(labels, weights, group, time, inputs, ignored, future)
 
 
 def _usual_label(source: Source, names: list[str]) -> str:
@@ -203,7 +210,7 @@ def _listing(source: Source) -> str:
 def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNeeds, peers: Peers) -> dict[str, Typed]:
     """The host with the first file decides, so that all hosts agree."""
     first, by_name = train[0], settings.column_types or {}
-    with_roles = {*roles.labels, roles.weights, roles.group, roles.time}
+    with_roles = {*roles.labels, *roles.future, roles.weights, roles.group, roles.time}
     finds_time = bool(settings.window) and settings.time_key is None
     names = [
         name
@@ -218,8 +225,27 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNe
     known = {spelling: Typed(column=trained[name]) for name, spelling in match_names(trained, names).items()}
     new = [name for name in names if name not in known]
     own = find_types(train, new, given, needs.reads_tables_literally) if first.table and new else {}
+    if own and settings.window and settings.time_key != NO_KEY and not needs.reads_tables_literally:
+        own |= _as_times(train, own, roles, given)
     told = max(peers.gather({name: typed.model_dump() for name, typed in own.items()}), key=len)
     return {name: known.get(name) or Typed(**told[name]) for name in names}
+
+
+def _as_times(train: list[Source], types: dict[str, Typed], roles: _Roles, given: Collection[str]) -> dict[str, Typed]:
+    """The columns that may be the time of a series, with their zones, and as dates where their numbers are."""
+    taken = {*roles.labels, *roles.ignored, roles.weights, roles.group}
+    names = [name for name in types if (name == roles.time if roles.time else name not in taken)]
+    dated = [name for name in names if types[name].column.type == "date"]
+    found = {name: types[name].model_copy(update={"column": with_zone(train, types[name].column)}) for name in dated}
+    numeric = [name for name in names if types[name].column.type == "number"]
+    if not numeric or any(types[name].column.date_format != dates.TIME_OF_DAY for name in dated):
+        return found
+    cells = first_cells(train, [*numeric, *filter(None, [roles.group])])
+    for name in numeric:
+        column = types[name].column
+        if roles.time or counts_time(column, cells[name], cells.get(roles.group or "")):
+            return {name: Typed(column=column if name in given else as_date(column, cells[name]), counts_time=True)}
+    return found
 
 
 def _time_by_type(source: Source, roles: _Roles, types: dict[str, Typed], settings: Settings) -> str | None:
@@ -230,7 +256,7 @@ def _time_by_type(source: Source, roles: _Roles, types: dict[str, Typed], settin
     found = [name for name in found if types[name].column.date_format != dates.COMPACT] or found
     if len(found) > 1:
         raise InputError(f"In {source.path}, {some(found)} could each be the time. Set time_key, or to [] for none.")
-    return found[0] if found else None
+    return next(iter(found or [name for name, typed in types.items() if typed.counts_time]), None)
 
 
 def _inputs(roles: _Roles, types: dict[str, Typed], settings: Settings, is_sorted: bool) -> list[TableColumn]:
@@ -255,15 +281,32 @@ def _inputs(roles: _Roles, types: dict[str, Typed], settings: Settings, is_sorte
     return [types[name].column for name in names]
 
 
+def _with_the_future(
+    inputs: list[TableColumn], types: dict[str, Typed], roles: _Roles, settings: Settings, needs: DataNeeds
+) -> tuple[list[TableColumn], dict[str, Typed]]:
+    """Mark the columns that are known in advance. The time, if it is one of them, becomes an input of its own."""
+    if needs.input_columns:  # An earlier job has marked them.
+        if new := [name for name in roles.future if not types[name].column.is_known_ahead]:
+            raise InputError(f"The model was trained without {some(new)} in future_keys. Leave it out, or start anew.")
+        return [column for column in inputs if column.name != roles.time or not column.is_known_ahead], types
+    future, columns = list(roles.future), {column.name: column for column in inputs}
+    forecasts = bool(future or columns.keys() & set(roles.labels)) if settings.horizon is None else settings.horizon
+    if needs.reads_the_calendar and settings.window and forecasts and not needs.reads_tables_literally:
+        future += [roles.time] if roles.time and types[roles.time].column.type == "date" else []
+    for name in future:
+        column = replace(types[name].column, is_known_ahead=True)
+        if column.type == "text":  # Such as the names of holidays.
+            column = replace(column, type="category")
+        columns[name], types = column, types | {name: types[name].model_copy(update={"column": column})}
+    return [column for name, column in columns.items() if name != roles.time or name not in future], types
+
+
 def input_bundles(columns: Sequence[TableColumn], taken: Collection[str], allow_nan: bool) -> list[Bundle]:
     """Bundle the inputs by type. `taken` are the names of the table's columns."""
     by_key: dict[str, list[TableColumn]] = {}
     served = {serving_name(name) for name in taken}
     for column in columns:
-        key = bundle_name(column)
-        while key in served:
-            key += "_"
-        by_key.setdefault(key, []).append(column)
+        by_key.setdefault(unused_name(bundle_name(column), served), []).append(column)
     return [
         Bundle(key, tuple(some), is_input=True, refusal="" if allow_nan or some[0].dtype == "string" else NAN_REFUSAL)
         for key, some in by_key.items()
@@ -276,7 +319,7 @@ def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings, ne
         bundles[name] = Bundle(name, (TableColumn(name, "category", "string"),), refusal="Each row needs its group.")
     if name := roles.time:
         if (column := types[name].column).dtype == "string":
-            column = TableColumn(name, "date", "float64")
+            column = TableColumn(name, "date", "float64", is_known_ahead=column.is_known_ahead)
         bundles[name] = Bundle(name, (replace(column, dtype="float64"),), refusal="Each row needs its time.")
     if name := roles.weights:
         column = replace(types[name].column, name=name, type="number", dtype="float64")
@@ -362,7 +405,7 @@ def _facts(
             )
             shares[column.name] = missing / max(conversion.rows + conversion.left_out * bundle.needed, 1)
             if bundle.is_input and column.name not in constant:
-                found.setdefault(column.name, []).append("input")
+                found.setdefault(column.name, []).append("input known ahead" if column.is_known_ahead else "input")
 
     def role_of(name: str) -> str:
         if name in found:

@@ -7,12 +7,15 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.peers import ALONE, Peers
+from tapetrain.data import future
 from tapetrain.data.calendar import Calendar
 from tapetrain.data.examples import Cut, Examples
+from tapetrain.data.ordering import find_series
 from tapetrain.data.per_row import PerRow
-from tapetrain.data.series import Series, holds_dates, read_missing
+from tapetrain.data.series import Series, holds_dates, read_missing, read_unlabelled, zone_of
 from tapetrain.formats.columns import Column
 from tapetrain.formats.pieces import MAX_EXAMPLE_BYTES
+from tapetrain.formats.tables.dates import of_digits
 from tapetrain.formats.windows import Runs, WindowedColumn
 
 
@@ -25,6 +28,8 @@ class Windows:
     time_key: str | None = None
     calendar: Calendar | None = None  # Of the training data.
     most_repeated: int = 0  # Up to so many missing steps are filled with the row before them.
+    future_inputs: tuple[str, ...] = ()  # The inputs that are known in advance, and span the horizon too.
+    calendar_input: str | None = None  # The input that holds the times of the window and the horizon.
 
     @classmethod
     def of(cls, examples: Examples) -> "Windows | None":
@@ -33,18 +38,21 @@ class Windows:
             return None
         group, time = (column.key if column else None for column in (examples.groups, examples.times))
         horizon, series = cut.span - cut.window, cut.series
-        return cls(cut.window, cut.runs.stride, horizon, group, time, series.calendar, series.most_repeated)
+        known = examples.known_ahead
+        dated = next((name for name in known if isinstance(examples.inputs[name], future.CalendarColumn)), None)
+        windows = cls(cut.window, cut.runs.stride, horizon, group, time, series.calendar, series.most_repeated)
+        return replace(windows, future_inputs=tuple(name for name in known if name != dated), calendar_input=dated)
 
     def __str__(self) -> str:
         return f"window={self.window}, stride={self.stride}, horizon={self.horizon}"
 
-    def cut(self, rows: Examples, peers: Peers = ALONE, needs_labels: bool = True) -> Examples:
-        """Cut each series into windows, but none across a gap. A series is a file, or the rows of one group."""
-        series = self._series(rows, peers)
-        span = self.window + (self.horizon if rows.labels else 0)
-        counts = self._counts(rows, series, span)
+    def cut(self, rows: Examples, peers: Peers = ALONE, needs_labels: bool = True, literally: bool = False) -> Examples:
+        """Cut each series into windows, but none across a gap. `literally` is as for `find_series`."""
+        series = self._series(rows, peers, literally)
+        span = self.window + (self.horizon if rows.labels or self.future_inputs else 0)
+        counts = self._counts(rows, series.lengths, span)
         runs = Runs(series.starts[:-1][counts > 0], counts[counts > 0], self.stride, series.order)
-        if self.horizon and not rows.labels:
+        if self.horizon and span == self.window:
             runs = _with_the_last_windows(runs, series.starts[1:][counts > 0] - span)
         per_row = PerRow(sum(file.rows for file in rows.files), peers)
         unlabelled = read_missing(list(rows.labels.values()), per_row) if needs_labels else None
@@ -54,20 +62,54 @@ class Windows:
         return self._examples(rows, Cut(series, runs, self.window, span))
 
     def cut_last(self, rows: Examples) -> Examples:
-        """Cut only the window at the end of each series."""
+        """Cut only the window that ends at each series' last label. The rows after that one are its future."""
         series = self._series(rows, ALONE)
-        firsts = series.starts[1:][self._counts(rows, series, self.window) > 0] - self.window
+        unlabelled = read_unlabelled(list(rows.labels.values()), PerRow(sum(file.rows for file in rows.files)))
+        ends = future.ends_of_the_past(series, unlabelled)
+        firsts = ends[self._counts(rows, ends - series.starts[:-1], self.window) > 0] - self.window
         runs = Runs(firsts, np.ones_like(firsts), self.stride, series.order)
-        runs = self._between_gaps(rows, Cut(series, runs, self.window, self.window), None, None)
-        return self._examples(rows, Cut(series, runs, self.window, self.window))
+        ends = self._between_gaps(rows, Cut(series, runs, self.window, self.window), None, None).firsts + self.window
+        last = future.around(series, ends, self.window, self.horizon)
+        runs = Runs(last.starts[:-1], np.ones_like(ends), self.stride, last.order)
+        cut = Cut(last, runs, self.window, self.window + self.horizon)
+        self._check_future(rows, series, ends, future.steps_with_rows(last, self.window))
+        return self._examples(replace(rows, labels={}), cut)
 
-    def _series(self, rows: Examples, peers: Peers) -> Series:
+    def _check_future(self, rows: Examples, series: Series, ends: np.ndarray, has_a_row: np.ndarray) -> None:
+        if self.future_inputs and (without := np.count_nonzero(~has_a_row.any(axis=1))):
+            known = replace(rows, inputs={name: rows.inputs[name] for name in self.future_inputs}).input_keys
+            raise InputError(
+                f"The model reads {console.some(known)} over its horizon, but {rows.files[0].path} has no row for "
+                f"those steps in {without:,} of {len(ends):,} series. After the last label, add up to "
+                f"{console.counted(self.horizon, 'row')} with those values and an empty label."
+            )
+        last_rows = series.starts[series.series_of(ends - 1) + 1]
+        filling = np.zeros(0) if series.repeated is None else np.flatnonzero(series.repeated)
+        later = last_rows - ends - (np.searchsorted(filling, last_rows) - np.searchsorted(filling, ends))
+        if unused := int(later.sum() - has_a_row.sum()):
+            console.warn(
+                f"Left out {console.counted(unused, 'row')} of {rows.files[0].path}: the model forecasts only "
+                f"{console.counted(self.horizon, 'step')} past the last label. For more, train with a longer horizon."
+            )
+
+    def _series(self, rows: Examples, peers: Peers, literally: bool = False) -> Series:
         for column in rows.columns:
             self._check(column, len(rows.files))
-        series = Series.find([file.rows for file in rows.files], rows.groups, rows.times, peers)
+        if self.time_key and not (rows.times or literally):
+            raise InputError(
+                f"{rows.files[0].path} has no {self.time_key!r}, by which the model's rows are put in order. "
+                "Add the times under that name."
+            )
+        series = find_series(rows, peers, literally)
         if not rows.times or series.times is None:
             return series
-        calendar = self.calendar or Calendar.of(series.times, series.starts, holds_dates(rows.times))
+        times, of_dates = series.times, holds_dates(rows.times)
+        # A table's column has been read as dates already, if it holds such numbers as 20240329.
+        may_be_digits = not (of_dates or rows.times.table_columns or literally)
+        if may_be_digits and (not self.calendar or self.calendar.of_dates) and not np.isnan(of_digits(times)).any():
+            times, of_dates = of_digits(times), True
+        calendar = self.calendar or Calendar.of(times, series.starts, of_dates, zone_of(rows.times))
+        series = replace(series, times=times)
         return series.on(calendar, self.most_repeated)
 
     def _between_gaps(
@@ -115,20 +157,20 @@ class Windows:
             if len(column.shape) == 2 and column.largest[0] >= self.window
         ]
 
-    def _counts(self, rows: Examples, series: Series, span: int) -> np.ndarray:
+    def _counts(self, rows: Examples, lengths: np.ndarray, span: int) -> np.ndarray:
         """How many windows each series gives."""
-        short = np.flatnonzero(series.lengths < span)
+        short = np.flatnonzero(lengths < span)
         if len(short):
-            longest = short[series.lengths[short].argmax()]
+            longest = short[lengths[short].argmax()]
             name = f"the longest such group of {rows.groups.origin}" if rows.groups else rows.files[longest].path
-            cause = f"With {self}, an example needs {span:,} rows, but {name} has {series.lengths[longest]:,}"
-            if len(short) == len(series.lengths):
+            cause = f"With {self}, an example needs {span:,} rows, but {name} has {lengths[longest]:,}"
+            if len(short) == len(lengths):
                 raise InputError(
                     f"{cause}. A series has one row per time step. Give a longer one, or train with a shorter window."
                 )
             noun = "group" if rows.groups else "file"
             console.warn(f"{cause}. So {console.counted(len(short), noun)} will give no example.")
-        return np.maximum((series.lengths - span) // self.stride + 1, 0)
+        return np.maximum((lengths - span) // self.stride + 1, 0)
 
     def _check(self, column: Column, files: int) -> None:
         if column.ragged or len(column.stored.pieces) != files:
@@ -155,10 +197,16 @@ class Windows:
         first_rows = cut.series.rows(cut.series.starts[cut.series.series_of(cut.runs.firsts)])
         files = np.searchsorted(file_starts, first_rows, side="right") - 1
         counts = np.bincount(files, cut.runs.counts, len(rows.files)).astype(np.int64).tolist()
+        inputs = {
+            name: from_row(column, 0, cut.span if name in self.future_inputs else self.window)
+            for name, column in rows.inputs.items()
+        }
+        if (name := self.calendar_input) and rows.times:
+            inputs[name] = future.CalendarColumn(rows.times.stored, cut, self.horizon, name)
         return replace(
             rows,
             cut=cut,
-            inputs={name: from_row(column, 0, self.window) for name, column in rows.inputs.items()},
+            inputs=inputs,
             labels={name: from_row(column, label_row, label_length) for name, column in rows.labels.items()},
             weights=rows.weights and from_row(rows.weights, label_row, label_length if per_position else None),
             groups=rows.groups and cut.at_the_end(rows.groups),

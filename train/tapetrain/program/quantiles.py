@@ -22,7 +22,10 @@ class Quantiles:
         self._read = [
             name
             for name, described in inputs.items()
-            if described.dtype != "string" and len(described.shape) <= 2 and None not in described.shape
+            if described.dtype != "string"
+            and len(described.shape) <= 2
+            and None not in described.shape
+            and not any(column.is_known_ahead for column in described.columns)
         ]
         self._scales = head.units if head.units <= _MOST_OWN_SCALES else 1
         blank = {name: tf.zeros((1, *inputs[name].shape)) for name in self._read}

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from tapetrain.base.heads import as_label
+from tapetrain.base.names import unused_name
 from tapetrain.metrics.sums import Arrays
-from tapetrain.serving.labels import unused_name
 
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
 _SIGNED_NUMBER = re.compile(r"[-+]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")

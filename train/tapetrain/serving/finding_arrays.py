@@ -43,7 +43,7 @@ def find_data(
     if archives[0].is_table:
         from tapetrain.serving.finding_columns import open_table  # Late, since it imports pyarrow.
 
-        found = FoundData(*open_table(archives, manifest, settings, id_key, needs_labels))
+        found = FoundData(*open_table(archives, manifest, settings, id_key, needs_labels, last_windows))
     elif any(described.columns for described in manifest.inputs.values()):
         raise InputError(f"The model was trained on a table, but {path} holds arrays. Give a CSV or a Parquet file.")
     else:
@@ -81,11 +81,13 @@ def _as_examples(
 ) -> FoundData:
     """Cut series into the model's windows, and check the shapes."""
     windows = manifest.windows if _is_a_series(found.examples, manifest) else None
-    if not label_keys:
+    if last_windows and not windows:
+        found = found._replace(examples=replace(found.examples, labels={}))
+    elif not (label_keys or last_windows):
         absent = _absent_labels(found.examples, manifest, windows)
         found = found._replace(examples=_without_labels(found.examples, absent, needs_labels))
     if windows:
-        rows = found.examples
+        rows = replace(found.examples, takes_nan=any(described.missing for described in manifest.inputs.values()))
         found = _in_windows(
             found, windows.cut_last(rows) if last_windows else windows.cut(rows, needs_labels=needs_labels)
         )
@@ -97,7 +99,7 @@ def _as_examples(
 
 
 def _series_keys(source: Source, windows: Windows | None) -> tuple[str | None, ...]:
-    """The keys of the groups and the times. Without them, a file is one series in the order of its rows."""
+    """The keys of the groups and the times. Without the groups, the rows are one series."""
     keys = (windows.group_key, windows.time_key) if windows else (None, None)
     return tuple(key and counterpart(source, key) for key in keys)
 
@@ -182,7 +184,8 @@ def _open(
 ) -> FoundData:
     beside_inputs = (*labels.values(), *([] if ids is None else [ids]))  # Ids are read as labels are.
     names = [manifest.column_names.get(name) for name in (*inputs, *labels)]
-    keys = Keys(tuple(inputs.values()), beside_inputs, None, *series_keys)
+    group, time = series_keys
+    keys = Keys(tuple(inputs.values()), beside_inputs, None, group, time)
     opened = open_examples(SplitFiles(archives, keys), names=names)
     by_key = {column.key: column for column in opened.columns}
     examples = replace(
@@ -200,10 +203,11 @@ def _is_a_series(examples: Examples, manifest: Manifest) -> bool:
 
 def _absent_labels(examples: Examples, manifest: Manifest, windows: Windows | None) -> dict[str, str]:
     """Find the heads whose key matches an array that cannot be their labels, with the reason for each."""
-    absent = {}
+    absent, lengths = {}, [file.rows for file in examples.files]
+    longest = sum(lengths) if examples.groups or examples.times else max(lengths)
     for name, label in examples.labels.items():
         inside = {key: column for key, column in examples.inputs.items() if overlap(column, label)}
-        if windows and all(file.rows < windows.window + windows.horizon for file in examples.files):
+        if windows and longest < windows.window + windows.horizon:
             absent[name] = f"With {windows}, the labels would lie past the end of the series."
         elif inside and manifest.windows and not windows:
             absent[name] = (

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
+from tapetrain.base.names import unused_name
 from tapetrain.base.peers import ALONE
 from tapetrain.base.schema import TableColumn
 from tapetrain.data.examples import Examples
@@ -17,7 +18,6 @@ from tapetrain.formats.columns import Column, open_columns
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
 from tapetrain.formats.tables.table import match_names
-from tapetrain.serving.labels import unused_name
 from tapetrain.serving.manifest import Manifest, keys_by_name
 from tapetrain.settings import Settings
 
@@ -25,9 +25,17 @@ _NO_MISSING = "This model takes no missing value, so fill it in."
 
 
 def open_table(
-    sources: list[Source], manifest: Manifest, settings: Settings, id_key: str | None, needs_labels: bool
+    sources: list[Source],
+    manifest: Manifest,
+    settings: Settings,
+    id_key: str | None,
+    needs_labels: bool,
+    keeps_gaps: bool = False,
 ) -> tuple[Examples, Column | None]:
-    """Give the rows under the model's names, and their ids. Only with `needs_labels` are rows with none left out."""
+    """Give the rows under the model's names, and their ids. Only with `needs_labels` are rows with none left out.
+
+    With `keeps_gaps`, labels are given even where some are missing, since they tell where a series' future begins.
+    """
     if settings.input_keys:
         raise InputError("A table's columns are matched by name, so --input-keys cannot apply. Leave it out.")
     if layout := manifest.layout:
@@ -55,7 +63,7 @@ def open_table(
         console.warn(unlabelled(conversion, sources, [bundle.key for bundle in labels.values()]))
     for name, bundle in list(labels.items()):
         missing = sum(seen.missing for seen in conversion.seen(bundle.key, 0))
-        if missing and (bundle.filler is None or missing == conversion.rows):
+        if missing and not keeps_gaps and (bundle.filler is None or missing == conversion.rows):
             if needs_labels and manifest.windows and bundle.columns[0].dtype != "string":
                 continue  # The windows that touch them are left out.
             if needs_labels and bundle.filler is None:
@@ -73,7 +81,7 @@ def open_table(
     opened = open_examples(SplitFiles(converted, keys))
     examples = replace(
         opened,
-        inputs=dict(zip(manifest.inputs, opened.inputs.values(), strict=True)),
+        inputs=dict(zip(manifest.read_inputs, opened.inputs.values(), strict=True)),
         labels=dict(zip(labels, opened.labels.values(), strict=True)),
     )
     if not ids:
@@ -85,7 +93,7 @@ def open_table(
 
 def _input_bundles(source: Source, manifest: Manifest) -> list[Bundle]:
     bundles = []
-    for name, described in manifest.inputs.items():
+    for name, described in manifest.read_inputs.items():
         names = manifest.column_names.get(name)
         named = [TableColumn(column, "number", "float32") for column in names] if isinstance(names, list) else []
         if not (columns := described.columns or tuple(named)):
@@ -93,7 +101,8 @@ def _input_bundles(source: Source, manifest: Manifest) -> list[Bundle]:
                 f"{source.path} is a table, but the model was trained on the array {manifest.keys[name]!r}, whose "
                 "columns had no names. Give it an archive, or train on a table."
             )
-        refusal = "" if described.missing or described.dtype == "string" else _NO_MISSING
+        # A series may have empty cells in rows that no window reads, such as those of its future.
+        refusal = "" if described.missing or described.dtype == "string" or manifest.windows else _NO_MISSING
         bundles.append(Bundle(unused_name(name, source.arrays), columns, is_input=True, refusal=refusal))
     held_names(source, [column.name for bundle in bundles for column in bundle.columns])
     return bundles

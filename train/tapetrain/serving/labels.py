@@ -1,6 +1,6 @@
 """Turn a head's outputs into the user's own labels."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
+from tapetrain.base.names import unused_name
 from tapetrain.metrics.sums import Arrays
 
 Threshold = float | Literal["best"] | None  # As the user gave it.
@@ -71,9 +72,3 @@ def is_positive(probabilities: np.ndarray, threshold: float) -> np.ndarray:
 def rows_with_nan(outputs: Arrays) -> np.ndarray:
     """Which rows have a NaN output, as after an overflow. They would wrongly get the first class as their label."""
     return np.any([np.isnan(values).reshape(len(values), -1).any(axis=1) for values in outputs.values()], axis=0)
-
-
-def unused_name(name: str, taken: Container[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name

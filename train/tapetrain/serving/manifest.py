@@ -50,6 +50,7 @@ class Manifest(BaseModel):
     quantiles: dict[str, tuple[float, ...]] = {}  # For each output that gives quantiles: those on its last axis.
     shares_calls: bool = False  # Whether trials showed that an example's answer ignores the others in its call.
     ties: dict[str, TableColumn] = {}  # The columns of a table that its windows follow: "group" and "time".
+    dates_its_replies: bool = False  # If so, a request needs the time column, and its reply has the times ahead.
     layout: TableLayout | None = None  # Of the table that it was trained on.
     column_names: dict[str, list[str] | str] = {}  # By input and head, if the archive named its array's columns.
 
@@ -58,10 +59,17 @@ class Manifest(BaseModel):
         """For the outputs that have one: what each entry of the last axis is for, as classes or quantiles."""
         return {name: head.classes for name, head in self.heads.items() if head.task == "multiclass"} | self.quantiles
 
+    @property
+    def read_inputs(self) -> dict[str, Input]:
+        """The inputs that are read from the data. A forecast's calendar is made from its times instead."""
+        made = self.windows.calendar_input if self.windows else None
+        return {name: described for name, described in self.inputs.items() if name != made}
+
     def note_columns(self, train: Examples) -> None:
         """Keep what finding the columns of other data will need."""
         keys = {"group": train.groups, "time": train.times} if train.windowed and train.table else {}
         self.ties = {role: replace(column.table_columns[0], vocabulary=()) for role, column in keys.items() if column}
+        self.dates_its_replies = bool("time" in self.ties and self.windows and self.windows.horizon)
         self.column_names = train.column_names
         self.layout = train.layout or _layout_by_names(self, unnamed_columns=0)
 

@@ -10,6 +10,7 @@ from tapetrain.base import console
 from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.base.job_files import KERAS_FILE
+from tapetrain.base.names import unused_name
 from tapetrain.formats.columns import Column
 from tapetrain.formats.scanned import Scanned
 from tapetrain.formats.windows import WindowedColumn
@@ -23,7 +24,6 @@ from tapetrain.serving.labels import (
     choose_thresholds,
     describe_thresholds,
     rows_with_nan,
-    unused_name,
     with_labels,
 )
 from tapetrain.serving.manifest import Manifest, find_version
@@ -54,9 +54,11 @@ def run(
             raise InputError(
                 "--future needs a model that was trained with window and a horizon, and takes no --id-key."
             )
-        settings = settings.model_copy(update={"label_keys": ()})
+        settings = settings.model_copy(update={"label_keys": settings.label_keys or None})  # They tell the past.
     examples, ids = find_data(path, manifest, split, settings, id_key=id_key, last_windows=future)
     _check_output(output, path, version)
+    if future:
+        forecasting.check_future(examples, manifest)
     model = load(version, manifest, with_masks=bool(examples.labels))
     trained = [name for name in model.outputs if name not in manifest.other_outputs]
     scorer = LabelScorer(manifest.heads, trained, examples.labels, thresholds, strict=False)
@@ -69,8 +71,12 @@ def run(
                 table = forecasting.by_step(table, examples, manifest.windows)
             if format == "npz":
                 written = write_npz(output, table)
+            elif format == "csv":
+                written = write_csv(output, table, manifest.last_axes)
             else:
-                written = (write_csv if format == "csv" else write_parquet)(output, table, manifest.last_axes)
+                written = write_parquet(
+                    output, table, manifest.last_axes, forecasting.zones(examples) if future else {}
+                )
     except OSError as error:
         raise JobError(f"Cannot write {output}: {error.strerror}.") from None
     title = f"Wrote predictions for {console.counted(len(examples), 'example')} to {output}"

@@ -109,8 +109,10 @@ def write_csv(path: Path, answers: Iterable[Arrays], last_axes: dict[str, tuple]
     return {"columns": console.some(names)}
 
 
-def write_parquet(path: Path, answers: Iterable[Arrays], last_axes: dict[str, tuple]) -> dict[str, str]:
-    """Write the columns that a CSV would have, and return a description of them."""
+def write_parquet(
+    path: Path, answers: Iterable[Arrays], last_axes: dict[str, tuple], zones: dict[str, str]
+) -> dict[str, str]:
+    """Write the columns that a CSV would have, and return a description of them. Those in `zones` hold times."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -118,6 +120,8 @@ def write_parquet(path: Path, answers: Iterable[Arrays], last_axes: dict[str, tu
         for number, (names, answer) in enumerate(_with_column_names(answers, last_axes)):
             columns = [column for rows in answer.values() for column in rows.reshape(len(rows), -1).T]
             table = pa.table([np.ascontiguousarray(column) for column in columns], names=names)
+            for name, zone in zones.items():
+                table = table.set_column(names.index(name), name, table[name].cast(pa.timestamp("us", zone)))
             if not number:
                 writer = writers.enter_context(pq.ParquetWriter(file, table.schema))
             writer.write_table(table)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapetrain.base.schema import CODE, MISSING, WHOLE_WITH_A_POINT, TableColumn
+from tapetrain.base.zones import from_local
 from tapetrain.formats.tables import dates, numbers
 from tapetrain.formats.tables.table import MAX_CELL_BYTES
 from tapetrain.formats.tables.text import EMPTY, BadCell, as_floats, as_text, plain, with_nulls
@@ -86,13 +87,13 @@ def _respelt(text: pa.Array, respell: Callable[[str], str]) -> pa.Array:
 def _as_seconds(cells: pa.Array, column: TableColumn) -> np.ndarray:
     """Give dates as the seconds since 1970, to a microsecond, and times of day as those since midnight."""
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
-        return _seconds(cells)
+        return _seconds(cells, column.zone)
     text, format = with_nulls(as_text(cells)), column.date_format
     if format in (None, dates.DAY_FIRST, dates.MONTH_FIRST, dates.COMPACT):
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
                 text[:8].cast(pa.timestamp("us", zone))  # A cast that fails is slow, so a few are tried first.
-                return _seconds(text.cast(pa.timestamp("us", zone)))
+                return _seconds(text.cast(pa.timestamp("us", zone)), column.zone)
         with suppress(pa.ArrowInvalid):
             text[:8].cast(pa.float64())
             if not np.isinf(seconds := dates.of_numbers(as_floats(text), column)).any():
@@ -109,6 +110,7 @@ def _as_seconds(cells: pa.Array, column: TableColumn) -> np.ndarray:
     return as_floats(pa.array(found, pa.float64()).take(encoded.indices))
 
 
-def _seconds(moments: pa.Array) -> np.ndarray:
+def _seconds(moments: pa.Array, usual_zone: str | None) -> np.ndarray:
     zone = getattr(moments.type, "tz", None)
-    return as_floats(moments.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())) / 10**6
+    seconds = as_floats(moments.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())) / 10**6
+    return seconds if zone else from_local(seconds, usual_zone)

@@ -1,7 +1,7 @@
 """Decide each column's type from its first values. It is done on text, so every format of a table gives the same."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
@@ -39,6 +39,7 @@ class Typed(BaseModel):
     is_quantity: bool = False  # Numbers with fractions or with many values, unlike those of classes.
     twins: list[str] = []  # Two words that differ only in case.
     as_label: TableColumn | None = None  # How it is read as a label, if that differs.
+    counts_time: bool = False  # Whole numbers that may be a series' time, such as years.
     doubtful_word: str | None = None  # Such as None, beside a few whole numbers: a class, or a missing value.
 
 
@@ -111,7 +112,7 @@ def _row_limit(names: Sequence[str]) -> int:
     return min(_MOST_ROWS, _MOST_CELLS // len(names))
 
 
-def _batches(sources: Sequence[Source], names: Sequence[str]) -> Iterator[tuple[Table, Cells]]:
+def batches_of(sources: Sequence[Source], names: Sequence[str]) -> Generator[tuple[Table, Cells], None, None]:
     for source in sources:
         spellings = held_names(source, names)
         if source.table:
@@ -127,7 +128,7 @@ def _first_rows(
     marks = dict.fromkeys(names, _Marks())
     parts: dict[str, list[pa.Array]] = {name: [pa.array([], pa.string())] for name in names}
     stored, rows, limit = dict[str, pa.DataType](), 0, _row_limit(names)
-    with closing(_batches(sources, names)) as batches:  # type: ignore[type-var]
+    with closing(batches_of(sources, names)) as batches:
         for table, cells in batches:
             for name in names:
                 parts[name].append(_text(table, name, cells[name][: limit - rows]))
@@ -142,7 +143,7 @@ def _first_rows(
 def _first_values(sources: Sequence[Source], names: list[str]) -> Cells:
     """Read on until each of these sparse columns has shown a few values."""
     found = {name: pa.array([], pa.string()) for name in names}
-    with closing(_batches(sources if names else (), names)) as batches:  # type: ignore[type-var]
+    with closing(batches_of(sources if names else (), names)) as batches:
         for table, cells in batches:
             for name in (name for name in names if len(found[name]) < _FEW):
                 more = with_nulls(_text(table, name, cells[name])).drop_null()
@@ -251,7 +252,7 @@ def _date_format(sources: Sequence[Source], name: str, present: pa.Array, given:
         return "%Y"
     if not (doubtful := next(filter(dates.needs_an_order, texts), None)):
         return None
-    later = (_text(table, name, cells[name]).unique().to_pylist() for table, cells in _batches(sources, [name]))
+    later = (_text(table, name, cells[name]).unique().to_pylist() for table, cells in batches_of(sources, [name]))
     if order := dates.order_shown_by(text.strip() for text in chain(texts, chain.from_iterable(later))):
         return order
     raise InputError(

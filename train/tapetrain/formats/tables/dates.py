@@ -1,4 +1,4 @@
-"""Read dates as people write them. A time with no zone is taken for UTC."""
+"""Read dates as people write them. A time with no zone is in its column's, or else in UTC."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from tapetrain.base import zones
 from tapetrain.base.schema import TableColumn
 
 DAY_FIRST, MONTH_FIRST = "%d/%m/%Y", "%m/%d/%Y"
@@ -58,7 +59,7 @@ def of_numbers(numbers: np.ndarray, column: TableColumn) -> np.ndarray:
     if column.date_format == TIME_OF_DAY:
         return np.where((numbers < 0) | (numbers >= _DAY), np.inf, numbers)
     low, high = np.clip(column.span, *_USUAL_DATES) if column.span else _USUAL_DATES
-    seconds = of_digits(numbers)
+    seconds = zones.from_local(of_digits(numbers), column.zone)
     for per_second in (1, 10**3, 10**6, 10**9):
         reading = np.round(numbers / per_second, 6)
         # A small number is more likely a count of days than a moment in the first days of 1970.
@@ -99,7 +100,8 @@ class DateReader:
             hours = int(clock[1]) % 12 + 12 * (clock[4].lower() == "pm") if clock[4] else int(clock[1])
             return 3600 * hours + 60 * int(clock[2]) + float(clock[3] or 0)
         if self._given != TIME_OF_DAY and (moment := self._moment(text)):
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+            zone = zones.named(self._column.zone) if self._column.zone and not text.endswith(("UTC", "GMT")) else UTC
+            return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
         if _NUMBER.fullmatch(text) and np.isfinite(seconds := of_numbers(np.array([float(text)]), self._column)[0]):
             return float(seconds)
         return None

@@ -3,6 +3,7 @@
 import io
 import math
 import reprlib
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from tapetrain.base.errors import first_line
 from tapetrain.base.inputs import Input, served_names
 from tapetrain.base.schema import TableLayout
 from tapetrain.metrics.sums import Arrays
-from tapetrain.serving.manifest import DEFAULT_SIGNATURE, REST_SIGNATURE
+from tapetrain.serving.manifest import DEFAULT_SIGNATURE, REST_SIGNATURE, Manifest
 from tapetrain.serving.server import json_forms
 from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, Invocation, Refusal
 
@@ -24,11 +25,17 @@ class Question(NamedTuple):
     arrays: Arrays
     labels: bool
     by_column: bool = False  # TensorFlow Serving answers `inputs` with `outputs`, and `instances` with `predictions`.
+    times: Arrays | None = None  # Of a forecast's steps, for its reply.
 
 
-def decode(invocation: Invocation, inputs: dict[str, Input], layout: TableLayout | None = None) -> Question:
+def decode(
+    invocation: Invocation, inputs: dict[str, Input], layout: TableLayout | None = None, series: Manifest | None = None
+) -> Question:
+    """`series` is the manifest, if the model takes windows."""
+    if series and not _takes_columns(inputs) and invocation.content_type != CSV:
+        return _ends_of_arrays(invocation, inputs)
     if invocation.content_type in (JSON, *JSON_LINES):
-        return _from_json(invocation, inputs)
+        return _from_json(invocation, inputs, series)
     if _takes_columns(inputs):
         if invocation.content_type != CSV:
             raise Refusal(f"The model takes a table's columns by name, so send {JSON} or {CSV}.", 415)
@@ -43,6 +50,16 @@ def decode(invocation: Invocation, inputs: dict[str, Input], layout: TableLayout
     else:
         arrays = {name: _from_npy(name, expected, invocation.body) for name, expected in inputs.items()}
     return Question({name: _checked(name, inputs[name], values) for name, values in arrays.items()}, invocation.labels)
+
+
+def _ends_of_arrays(invocation: Invocation, inputs: dict[str, Input]) -> Question:
+    """Take histories of any length, and keep the last steps of each."""
+    question = decode(invocation, {name: replace(it, shape=(None, *it.shape[1:])) for name, it in inputs.items()})
+    spare = {name: question.arrays[name].shape[1] - (it.shape[0] or 0) for name, it in inputs.items()}
+    for name, values in question.arrays.items():
+        if spare[name] < 0 or spare[name] < max(spare.values()):
+            raise _unfit(name, inputs[name], f"the request has the shape {values.shape}")
+    return question._replace(arrays={name: values[:, spare[name] :] for name, values in question.arrays.items()})
 
 
 def _takes_columns(inputs: dict[str, Input]) -> bool:
@@ -65,7 +82,7 @@ def _unfit(name: str, expected: Input, found: str) -> Refusal:
     return Refusal(f"The input {name!r} takes {expected.dtype} of shape {shape_text(expected)}, but {found}.")
 
 
-def _from_json(invocation: Invocation, inputs: dict[str, Input]) -> Question:
+def _from_json(invocation: Invocation, inputs: dict[str, Input], series: Manifest | None) -> Question:
     first, *others = inputs.values()
     axes = None if others or first.columns else len(first.shape)
     request = json_forms.as_request(invocation.body, invocation.content_type != JSON, served_names(inputs), axes)
@@ -77,8 +94,13 @@ def _from_json(invocation: Invocation, inputs: dict[str, Input]) -> Question:
         raise Refusal('"labels" must be true or false.')
     by_column = "inputs" in request
     if _takes_columns(inputs):
-        read = _records().from_columns if by_column else _records().from_records
-        return Question(read(request["inputs" if by_column else "instances"], inputs), labels, by_column)
+        given = request["inputs" if by_column else "instances"]
+        if not series:
+            return Question(_records().read(given, by_column, inputs), labels, by_column)
+        from tapetrain.serving.server import histories  # Late, since it imports pyarrow.
+
+        arrays, times = histories.read(given, by_column, series)
+        return Question(arrays, labels, by_column, times)
     named = _by_name(request["inputs"], inputs) if by_column else _from_instances(request["instances"], inputs)
     arrays = {name: _checked(name, spec, _from_lists(name, spec, named[name])) for name, spec in inputs.items()}
     if len({len(values) for values in arrays.values()}) > 1:

@@ -28,33 +28,45 @@ from tapetrain.storage.memory import FileInMemory
 
 _NUMBERS = {int, float, bool, type(None)}
 _ANY_NUMBER, _EXACT_IN_FLOAT64 = TableColumn("", "number", "float64"), 2**53
-_TAKES_NO_GAP = "but this model takes no missing value"
+TAKES_NO_GAP = "but this model takes no missing value"
 
 
-def from_records(records: Any, inputs: Mapping[str, Input]) -> Arrays:
-    """Each record is one example, as a dict by column. For a model of windows, it has a list for each column."""
-    served = served_names(inputs)
+def read(given: Any, by_column: bool, inputs: Mapping[str, Input]) -> Arrays:
+    """Read examples that are one row each."""
+    columns = (of_columns if by_column else of_records)(given, served_names(inputs))
+    return {
+        key: np.stack([_without_gaps(column, columns[column.name], described) for column in described.columns], axis=-1)
+        for key, described in inputs.items()
+    }
+
+
+def names_column(given: Any, name: str) -> bool:
+    """Whether the first of these records or rows, or this object of columns, has the column."""
+    while isinstance(given, list) and given:
+        given = given[0]
+    return isinstance(given, dict) and bool(match_names([name], given))
+
+
+def of_records(records: Any, served: dict[str, str]) -> dict[str, list[Any]]:
+    """Each record is one example, as a dict by column. A series has a list for each column, or is a list of rows."""
     if not (isinstance(records, list) and records):
         raise Refusal(f'"instances" is a list of records with the columns {some(served, 30)}.')
     spellings: dict[tuple[str, ...], dict[str, str]] = {}
     columns: dict[str, list[Any]] = {name: [] for name in served}
     for number, record in enumerate(records):
-        if isinstance(record, list) and record and all(isinstance(row, dict) for row in record):  # A window's rows.
-            record = {
-                name: [row.get(name) for row in record] for name in record[0] if all(name in row for row in record)
-            }
+        if isinstance(record, list) and record and all(isinstance(row, dict) for row in record):
+            record = {name: [row.get(name) for row in record] for name in dict.fromkeys(chain.from_iterable(record))}
         if not isinstance(record, dict):
             raise Refusal(f"Example {number} names no column. Send an object with the columns {some(served, 30)}.")
         if (names := tuple(record)) not in spellings:
             spellings[names] = _spellings(served, names, f"Example {number}")
         for name, spelling in spellings[names].items():
             columns[name].append(record[spelling])
-    return _arrays(columns, inputs)
+    return columns
 
 
-def from_columns(columns: Any, inputs: Mapping[str, Input]) -> Arrays:
+def of_columns(columns: Any, served: dict[str, str]) -> dict[str, list[Any]]:
     """`columns` has a list for each column, with one entry per example. Cells may be text, as a CSV has them."""
-    served = served_names(inputs)
     if not isinstance(columns, dict):
         raise Refusal(f'"inputs" is an object with a list for each of the columns {some(served, 30)}.')
     named = {name: columns[spelling] for name, spelling in _spellings(served, list(columns), "The request").items()}
@@ -62,7 +74,7 @@ def from_columns(columns: Any, inputs: Mapping[str, Input]) -> Arrays:
     if len(lengths) > 1 or 0 in lengths:
         found = " and ".join(f"{name!r} has {length:,}" for length, name in lengths.items())
         raise Refusal(f"Every column needs a list with one value per example, but {found}.")
-    return _arrays(named, inputs)
+    return named
 
 
 def from_csv(body: bytes | bytearray, inputs: Mapping[str, Input], layout: TableLayout | None) -> Arrays:
@@ -80,7 +92,7 @@ def from_csv(body: bytes | bytearray, inputs: Mapping[str, Input], layout: Table
             name = spellings[column.name]
             found = _as_array(checked_values(table, column, name, cells[name], first_row))
             if (row := _first_gap(found, described)) is not None:
-                raise Refusal(f"{table.where(first_row + row)} has no value for {name!r}, {_TAKES_NO_GAP}.")
+                raise Refusal(f"{table.where(first_row + row)} has no value for {name!r}, {TAKES_NO_GAP}.")
             return found
 
         parts.append({key: np.stack([values(column, it) for column in it.columns], -1) for key, it in inputs.items()})
@@ -141,28 +153,20 @@ def _spellings(served: dict[str, str], names: Sequence[str], who: str) -> dict[s
     return found
 
 
-def _arrays(columns: dict[str, list[Any]], inputs: Mapping[str, Input]) -> Arrays:
-    arrays = {}
-    for key, described in inputs.items():
-        window = described.shape[0] if len(described.shape) > 1 else None
-        values = [_values(column, columns[column.name], window, described) for column in described.columns]
-        arrays[key] = np.stack(values, axis=-1).reshape(-1, *described.shape)
-    return arrays
-
-
-def _values(column: TableColumn, cells: list[Any], window: int | None, described: Input) -> np.ndarray:
-    if window:
-        for number, steps in enumerate(cells):
-            if not isinstance(steps, list) or len(steps) != window:
-                raise Refusal(f"Example {number} needs a list of {window:,} values for {column.name!r}, oldest first.")
-        cells = [cell for steps in cells for cell in steps]
+def converted(column: TableColumn, cells: list[Any], examples: Sequence[int] | np.ndarray) -> np.ndarray:
+    """`examples` has the number of each cell's example."""
     try:
-        values = _converted(column, cells)
-        if (row := _first_gap(values, described)) is not None:
-            raise BadCell(row, _TAKES_NO_GAP)
+        return _converted(column, cells)
     except BadCell as bad:
-        cell = "null" if cells[bad.row] is None else reprlib.repr(cells[bad.row])
-        raise Refusal(f"Example {bad.row // (window or 1)} has {cell} for {column.name!r}, {bad.fault}.") from None
+        cell = reprlib.repr(cells[bad.row])
+        raise Refusal(f"Example {examples[bad.row]} has {cell} for {column.name!r}, {bad.fault}.") from None
+
+
+def _without_gaps(column: TableColumn, cells: list[Any], described: Input) -> np.ndarray:
+    values = converted(column, cells, range(len(cells)))
+    if (row := _first_gap(values, described)) is not None:
+        cell = "null" if cells[row] is None else reprlib.repr(cells[row])
+        raise Refusal(f"Example {row} has {cell} for {column.name!r}, {TAKES_NO_GAP}.")
     return values
 
 

@@ -58,7 +58,8 @@ class Responder:
         questions: dict[int, Question] = {}
         for number, invocation in enumerate(invocations):
             with _replying_to_errors(replies, number):
-                questions[number] = self._within_limit(decode(invocation, self._inputs, self.manifest.layout))
+                series = self.manifest if self.manifest.windows else None
+                questions[number] = self._within_limit(decode(invocation, self._inputs, self.manifest.layout, series))
                 self._watch_for_drift(questions[number].arrays)
         for group in self._groups(questions):
             merged = self._in_one_call([questions[number].arrays for number in group])
@@ -68,7 +69,9 @@ class Responder:
                     outputs = merged[place] if merged else self._in_parts(question.arrays)
                     if question.labels:
                         outputs = self._with_labels(outputs)
-                    replies[number] = encode(outputs, invocations[number].accept, question.by_column)
+                    replies[number] = encode(
+                        (question.times or {}) | outputs, invocations[number].accept, question.by_column
+                    )
         return [replies[number] for number in range(len(invocations))]
 
     def _watch_for_drift(self, arrays: Arrays) -> None:

@@ -26,7 +26,10 @@ DEFAULT_TRIALS = 10
 _MOST_METRICS = 20
 _MOST_PARALLEL = 100
 _MOST_TRIALS = {"bayesian": 750, "grid": 750, "random": 10_000}
-_CUT_THE_DATA = {"input_keys", "weight_key", "window", "stride", "horizon", "validation_split", "group_key", "time_key"}
+_CUT_THE_DATA = {
+    *("input_keys", "future_keys", "weight_key", "window", "stride", "horizon"),
+    *("validation_split", "group_key", "time_key"),
+}
 _CHANGE_THE_EXAMPLES = ("label_keys", "horizon", "validation_split")
 _CHANGE_THE_HOLDOUT = ("seed", "group_key", "time_key")
 
