@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tapetrain.baselines import forecasts, linear
+from tapetrain.baselines import forecasts
 
-_SWEEPS = 2
+_SWEEPS, _FOLDS = 2, 8
+_PENALTIES = np.logspace(-6, 1, 8)  # As shares of the features' mean square.
+_EVIDENCE = 2.0  # In standard errors.
 
 
 def of(known: np.ndarray, level: np.ndarray, kernel: np.ndarray) -> np.ndarray:
@@ -19,19 +21,26 @@ def of(known: np.ndarray, level: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     return fixed + growing * level
 
 
-def fit(past: np.ndarray, future: np.ndarray, groups: Sequence[np.ndarray], zero: np.ndarray) -> np.ndarray:
+def fit(
+    past: np.ndarray, future: np.ndarray, groups: Sequence[np.ndarray], is_named: bool, zero: np.ndarray
+) -> np.ndarray:
     """Fit the kernel on standardised series. Each of the `groups` of features gets a penalty of its own.
 
-    The effects and the forecast of the rest depend on each other, so they are fitted in turn.
+    The effects and the forecast of the rest depend on each other, so they are fitted in turn. With `is_named`,
+    the first group is of the user's own columns, which are not doubted as the calendar is.
     """
     steps, level = past.shape[1], past.mean(axis=1, keepdims=True)
-    kernel = _given(past, future, groups, forecasts.repeating(steps, future.shape[1], 1))
+    kernel = _given(past, future, groups, is_named, forecasts.repeating(steps, future.shape[1], 1))
     rest = np.concatenate([past, future], axis=1) - of(np.concatenate(groups, axis=-1), level, kernel)
     before, after = np.split(rest, [steps], axis=1)
-    return _given(past, future, groups, forecasts.fit(before, after, forecasts.find_season(before, after), zero)[0])
+    return _given(
+        past, future, groups, is_named, forecasts.fit(before, after, forecasts.find_season(before, after), zero)[0]
+    )
 
 
-def _given(past: np.ndarray, future: np.ndarray, groups: Sequence[np.ndarray], forecast: np.ndarray) -> np.ndarray:
+def _given(
+    past: np.ndarray, future: np.ndarray, groups: Sequence[np.ndarray], is_named: bool, forecast: np.ndarray
+) -> np.ndarray:
     """The best effects, if the rest is continued by the kernel `forecast`."""
 
     def missed(values: np.ndarray) -> np.ndarray:
@@ -39,19 +48,38 @@ def _given(past: np.ndarray, future: np.ndarray, groups: Sequence[np.ndarray], f
 
     misses, parts = missed(np.concatenate([past, future], axis=1)), list(map(missed, groups))
     levels = past.mean(axis=1)
-    kernels = [_of_one_target(misses[..., target], parts, levels[:, target]) for target in range(past.shape[2])]
+    kernels = [
+        _of_one_target(misses[..., target], parts, levels[:, target], is_named) for target in range(past.shape[2])
+    ]
     return np.stack(kernels, axis=-1).reshape(len(kernels[0]), -1)
 
 
-def _of_one_target(misses: np.ndarray, parts: list[np.ndarray], level: np.ndarray) -> np.ndarray:
+def _of_one_target(misses: np.ndarray, parts: list[np.ndarray], level: np.ndarray, is_named: bool) -> np.ndarray:
     """Give (features, 2): the fixed effects, and those that grow with the level."""
     tables = [*parts, *(part * (level - level.mean())[:, None, None] for part in parts)]
-    tables = [(table - table.mean(axis=0)).reshape(misses.size, -1) for table in tables]
-    left, weights = (misses - misses.mean(axis=0)).reshape(-1, 1), np.ones(misses.size)
-    kernels = [np.zeros((table.shape[1], 1)) for table in tables]
+    tables = [(table - table.mean(axis=0, dtype=np.float64)).reshape(misses.size, -1) for table in tables]
+    left = (misses - misses.mean(axis=0)).ravel()
+    kernels = [np.zeros(table.shape[1]) for table in tables]
     for number, table in list(enumerate(tables)) * _SWEEPS:
         left = left + table @ kernels[number]
-        kernels[number] = linear.fit(table, left, weights, "", in_order=True)[0]
+        kernels[number] = _ridge(table, left, 0 if is_named and not number else _EVIDENCE)
         left = left - table @ kernels[number]
-    fixed, growing = np.split(np.vstack(kernels), 2)
-    return np.hstack([fixed - growing * level.mean(), growing])
+    fixed, growing = np.split(np.concatenate(kernels), 2)
+    return np.column_stack([fixed - growing * level.mean(), growing])
+
+
+def _ridge(x: np.ndarray, y: np.ndarray, evidence: float) -> np.ndarray:
+    """The weights at the best penalty, or zeros unless they clearly help on stretches that are left out in turn.
+
+    Without that test, a level that wanders would be taken for a yearly cycle.
+    """
+    stretches = zip(np.array_split(x, _FOLDS), np.array_split(y, _FOLDS), strict=True)
+    squares, products = map(np.array, zip(*((own.T @ own, own.T @ wanted) for own, wanted in stretches), strict=True))
+    penalties = _PENALTIES[:, None, None] * np.eye(x.shape[1]) * max(np.trace(squares.sum(axis=0)) / x.shape[1], 1e-6)
+    others = (squares.sum(axis=0) - squares)[:, None] + penalties, (products.sum(axis=0) - products)[:, None, :, None]
+    weights = np.linalg.solve(*others)[..., 0]
+    gains = np.sum(weights * (2 * products[:, None] - weights @ squares), axis=-1)  # (stretches, penalties)
+    best = gains.sum(axis=0).argmax()
+    if gains[:, best].mean() <= evidence * gains[:, best].std(ddof=1) / np.sqrt(_FOLDS):
+        return np.zeros(x.shape[1])
+    return np.linalg.solve(squares.sum(axis=0) + penalties[best], products.sum(axis=0))

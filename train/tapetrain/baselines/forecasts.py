@@ -12,6 +12,8 @@ FEWEST_WINDOWS = 16  # For fitting a kernel.
 _FOLDS = 8
 _PENALTIES = np.append(np.logspace(-6, 1.5, 11), np.inf)  # As shares of the features' mean square.
 _FREE = 30.0  # Makes the level and the constant so large that they are hardly penalised.
+_RATES = (0.15, 0.4, 0.9)  # Of exponential smoothing.
+_HEAD_START = 2.5  # In log odds.
 
 
 def repeating(steps: int, ahead: int, season: int) -> np.ndarray:
@@ -51,6 +53,7 @@ def fit(past: np.ndarray, future: np.ndarray, season: int | None, zero: np.ndarr
     rows = np.concatenate([past, constants, future], axis=1).swapaxes(1, 2)
     naive = [repeating(steps, ahead, length) for length in filter(None, (1, season))]
     naive += [np.full((steps, ahead), 1 / steps), *([_mean_season(steps, ahead, season)] if season else [])]
+    naive += [_smoothed(steps, ahead, rate, season) for rate in _RATES]
     starts = [np.pad(kernel, ((0, 2), (0, 0))) for kernel in naive]
     plain = _sums_by_stretch(rows, ahead)
     ways = [(plain, basis) for basis in _bases(steps)]
@@ -63,7 +66,12 @@ def fit(past: np.ndarray, future: np.ndarray, season: int | None, zero: np.ndarr
         ridge = _Ridge(sum(whole for whole, _ in sums[:number]), basis)
         errors[way] += [np.log(ridge.errors(start, test)) / len(tests) for start in starts]
     # The fewer independent windows there are, the less a small lead counts.
-    shares = np.exp((errors.min() - errors) * 1.5 * np.sqrt(windows * targets / np.sqrt(ahead)))
+    odds = (errors.min() - errors) * 1.5 * np.sqrt(windows * targets / np.sqrt(ahead))
+    # A level that drifts seems to return to its mean in any short record, so that needs more evidence. The last value
+    # needs less: it has nothing to fit, and on a random walk it would be outvoted by its many near-equals.
+    odds[2] -= _HEAD_START
+    odds[0, 0, -1] += _HEAD_START
+    shares = np.exp(odds - odds.max())
     kernel = np.zeros((steps + 2, ahead))
     for (sums, basis), of_way in zip(ways, shares / shares.sum(), strict=True):
         ridge = _Ridge(sum(whole for whole, _ in sums), basis)
@@ -74,6 +82,18 @@ def fit(past: np.ndarray, future: np.ndarray, season: int | None, zero: np.ndarr
 def _mean_season(steps: int, ahead: int, season: int) -> np.ndarray:
     same_phase = (np.arange(-steps, 0)[:, None] - np.arange(ahead)) % season == 0
     return same_phase / same_phase.sum(axis=0)
+
+
+def _smoothed(steps: int, ahead: int, rate: float, season: int | None) -> np.ndarray:
+    """The kernel that adds the window's mean season to its level, which is smoothed exponentially."""
+    weights = (1 - rate) ** np.arange(steps)[::-1]
+    weights /= weights.sum()
+    if not season or steps < 2 * season:
+        return np.repeat(weights[:, None], ahead, axis=1)
+    in_whole_seasons = np.arange(steps)[:, None] >= steps % season
+    same_phase = in_whole_seasons & ((np.arange(steps)[:, None] - np.arange(steps + ahead)) % season == 0)
+    profile = same_phase / same_phase.sum(axis=0) - in_whole_seasons / in_whole_seasons.sum()
+    return profile[:, steps:] + (weights - profile[:, :steps] @ weights)[:, None]
 
 
 def _bases(steps: int) -> list[np.ndarray]:

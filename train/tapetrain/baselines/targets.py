@@ -74,7 +74,9 @@ class Targets:
         if len(found["past"]) < forecasts.FEWEST_WINDOWS:
             return None
         groups = [found[str(number)] for number in range(len(widths))]
-        return effects.fit(found["past"], found["future"], groups, -self.mean / self.spread)
+        return effects.fit(
+            found["past"], found["future"], groups, not self.readings[0].periods, -self.mean / self.spread
+        )
 
     @cached_property
     def _format(self) -> BatchFormat:

@@ -7,6 +7,8 @@ import numpy as np
 from tapetrain.baselines import forecasts
 from tapetrain.baselines.targets import Windows
 
+_NAIVE = 3  # The last value, the last season and the mean.
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -54,6 +56,13 @@ class Candidates:
             preferred = np.clip(-2 * miss @ change / max(change @ change, 1e-300), 0, 1)
             shares[best, target] += 1 - preferred
             shares[0, target] += preferred
+        return shares
+
+    def without_naive(self, shares: np.ndarray) -> np.ndarray:
+        """The shares with those of the naive forecasts, which come last, given to the preferred one."""
+        shares = shares.copy()
+        shares[0] += shares[-_NAIVE:].sum(axis=0)
+        shares[-_NAIVE:] = 0
         return shares
 
     def blended(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

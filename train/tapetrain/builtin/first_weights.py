@@ -52,7 +52,7 @@ class FirstWeights(Solver):
         with console.progress("Fitting the baselines"):
             self._set_random_kernels(np.random.default_rng(settings.seed))
             if self.is_a_forecast:
-                self._set_forecast(*self._of_training)
+                self._set_forecast(*self._of_training, self._shares)
             class_weights = settings.per_head("class_weight", self.heads)
             for name, baseline in self.baselines.items():
                 if baseline and (baseline.role != "replaced" or "validation" in self.data.splits):
@@ -62,9 +62,17 @@ class FirstWeights(Solver):
 
     def refit(self) -> None:
         """Fit a forecast's baseline again, on the held-out rows too, since they are the latest."""
-        if self.refits:
-            self._set_forecast(*self._fitted(replace(self.data.train, subset=None, held={})))
-            self._broadcast_frozen_weights()
+        if not self.refits:
+            return
+        candidates, effects = self._fitted(replace(self.data.train, subset=None, held={}))
+        # A naive forecast may have won on the one held-out stretch by luck, and the new fit has weighed it on all
+        # stretches. Its share stays only where other layers have learned to correct that very blend.
+        others = (self._layer(name + last_layers.BASELINE) for name in self._forecasted)
+        is_corrected = any(np.any(it.kernel.numpy()) for it in (self._layer(forecaster.LAST_LAYER), *others) if it)
+        self._set_forecast(
+            candidates, effects, self._shares if is_corrected else candidates.without_naive(self._shares)
+        )
+        self._broadcast_frozen_weights()
 
     @cached_property
     def _forecasted(self) -> dict[str, forecaster.Forecasted]:
@@ -92,8 +100,8 @@ class FirstWeights(Solver):
         validation, (candidates, effects) = self.data.splits.get("validation"), self._of_training
         return candidates.shares(self._targets.windows(validation, effects) if validation else None)
 
-    def _set_forecast(self, candidates: blending.Candidates, effects: np.ndarray | None) -> None:
-        layer, (kernels, bias) = self._layer(forecaster.BASELINE), candidates.blended(self._shares)
+    def _set_forecast(self, candidates: blending.Candidates, effects: np.ndarray | None, shares: np.ndarray) -> None:
+        layer, (kernels, bias) = self._layer(forecaster.BASELINE), candidates.blended(shares)
         layer.set_weights([kernels.reshape(layer.kernel.shape), bias])
         if effects is not None:
             self._layer(forecaster.EFFECTS).set_weights([effects])
