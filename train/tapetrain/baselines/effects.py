@@ -12,7 +12,7 @@ from tapetrain.baselines import forecasts
 
 _SWEEPS, _FOLDS = 2, 8
 _PENALTIES = np.logspace(-6, 1, 8)  # As shares of the features' mean square.
-_EVIDENCE = 2.0  # In standard errors.
+_EVIDENCE = 3.0  # In standard errors.
 
 
 def of(known: np.ndarray, level: np.ndarray, kernel: np.ndarray) -> np.ndarray:
