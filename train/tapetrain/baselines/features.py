@@ -1,18 +1,23 @@
 """A bounded number of features for the linear baseline, from inputs of any kind."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tapetrain.base.inputs import Input
 from tapetrain.data.per_row import hashes_of_ids, mixed
 
 MOST_NUMBERS, MOST_SYMBOLS = 800, 400
+OF_TEXT = ("texts", "joined text")  # The readings that `tfidf` takes. Exports before 0.4 have "words" instead.
 _MOST_WORDS = 128  # Of one example.
 _COLUMNS_AT_ONCE = 64
 
 
 def reading_of(described: Input, are_tokens: bool) -> str:
     if described.dtype == "string":
-        return "categories" if described.columns and described.columns[0].type == "category" else "words"
+        if not described.columns:
+            return "joined text"
+        return "categories" if described.columns[0].type == "category" else "texts"
     if None in described.shape and not are_tokens:
         return "summary" if described.shape[-1] is None else "summary by channel"
     return "tokens" if are_tokens else "numbers"
@@ -30,11 +35,22 @@ def of(inputs: dict[str, np.ndarray], readings: dict[str, str]) -> tuple[np.ndar
             steps = values.reshape(count, -1, 1 if reading == "summary" else values.shape[-1])[..., :100]
             numbers += [steps.mean(axis=1), steps.std(axis=1), steps[:, 0], steps[:, -1]]
         elif reading == "categories":
-            cells = values.reshape(count, -1, values.shape[-1])[:, -1]  # Of a window, its last row.
+            cells = _last_rows(values)
             symbols += [mixed(hashes_of_ids(_text(column)), place)[:, None] for place, column in enumerate(cells.T)]
-        else:
+        elif reading not in OF_TEXT:
             symbols.append(_bag(values, reading == "tokens", key))
     return np.hstack(numbers), np.hstack(symbols)
+
+
+def texts(inputs: Mapping[str, np.ndarray], readings: Mapping[str, str]) -> np.ndarray:
+    """(examples, columns) of UTF-8. An input that is no table's is one column, of all its strings."""
+    columns = []
+    for name, reading in sorted(readings.items()):
+        if reading == "texts":
+            columns += [_text(column) for column in _last_rows(inputs[name]).T]
+        else:
+            columns.append(np.array([b" ".join(_text(np.ravel(strings))) for strings in inputs[name]], bytes))
+    return np.stack(columns, axis=1)
 
 
 def common_symbols(symbols: np.ndarray) -> np.ndarray:
@@ -70,6 +86,11 @@ def standardised(table: np.ndarray, mean: np.ndarray, spread: np.ndarray, out: n
     values = np.subtract(table, mean, out=out)
     values /= spread
     return np.nan_to_num(values, copy=False)
+
+
+def _last_rows(values: np.ndarray) -> np.ndarray:
+    """A table's cells. Of a window, its last row."""
+    return values.reshape(len(values), -1, values.shape[-1])[:, -1]
 
 
 def _pooled(values: np.ndarray, most: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Fit each head's baselines on a bounded sample of the training examples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch, InputStatistics
 from tapetrain.base.peers import Peers
-from tapetrain.baselines import features, forecasts, linear
+from tapetrain.baselines import features, forecasts, linear, text_linear, tfidf
 from tapetrain.baselines.following import Followed, find_followed
-from tapetrain.baselines.kinds import Baseline, Baselines, Constant, Forecast, Linear, filled, past_of
+from tapetrain.baselines.kinds import Baseline, Baselines, Constant, Forecast, Linear, LinearWithText, filled, past_of
 from tapetrain.data import sample
 from tapetrain.data.examples import Examples
 from tapetrain.data.prepared import Data
@@ -130,36 +130,65 @@ def _linear(data: Data, head: Head, class_weight: object, peers: Peers) -> Linea
         name: features.reading_of(described, are_tokens(described, sample.of_column(train, train.inputs[name])))
         for name, described in data.inputs.items()
     }
+    labels = math.prod(train.labels[head.name].largest)
+    text = tfidf.fit(data, max(labels, head.units))
 
     def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
         numbers, symbols = features.of(batch.inputs, readings)
         return {"values": numbers, "symbols": symbols, "targets": batch.targets[head.name]}
 
     numbers, symbols = features.of(format_of(data, head).sample(train, 1).inputs, readings)
-    labels = math.prod(train.labels[head.name].largest)
     width = numbers.shape[1] + min(20 * symbols.shape[1], features.MOST_SYMBOLS) + max(labels, head.units)
-    found = sample.gathered(train, format_of(data, head), min(MOST_EXAMPLES, MOST_VALUES // width), peers, keep)
+    found = gathered(train, data, head, min(MOST_EXAMPLES, MOST_VALUES // width), keep, text)
     known = features.common_symbols(found["symbols"])
     table = features.table_of(found.pop("values"), found["symbols"], known)
-    if len(table) < 10 or not table.shape[1]:
+    if len(table) < 10 or not (table.shape[1] or text):
         return None
     mean, spread = features.scales(table)
     table = features.standardised(table, mean, spread, out=table)
-    kernel, bias = fit_head(head, table, found["targets"], found["weights"], class_weight, train.windowed)
-    return Linear("a linear model", readings, known, mean, spread, kernel, bias, ACTIVATIONS[head.task])
+    kernel, bias = fit_head(head, table, found, text, class_weight, train.windowed)
+    baseline = Linear("a linear model", readings, known, mean, spread, kernel, bias, ACTIVATIONS[head.task])
+    return LinearWithText(**vars(baseline), **vars(text)) if text else baseline
+
+
+def gathered(
+    examples: Examples,
+    data: Data,
+    head: Head,
+    most: int,
+    keep: Callable[[Batch[np.ndarray]], sample.Arrays],
+    text: tfidf.TfIdf | None,
+    at_once: int = sample.BATCH_BYTES,
+) -> sample.Arrays:
+    """The sample that a head is fitted on: what `keep` gives, and the `cells` of any text."""
+    if not text:
+        return sample.gathered(examples, format_of(data, head), most, data.peers, keep, at_once)
+
+    def with_cells(batch: Batch[np.ndarray]) -> sample.Arrays:
+        return keep(batch) | {"cells": text.cells(batch.inputs)}
+
+    most = min(most, text.most_examples)
+    return sample.gathered(
+        examples, format_of(data, head), most, data.peers, with_cells, at_once, tfidf.MOST_READ_BYTES
+    )
 
 
 def fit_head(
-    head: Head, x: np.ndarray, targets: np.ndarray, weights: np.ndarray, class_weight: object, in_order: bool
+    head: Head, x: np.ndarray, found: sample.Arrays, text: tfidf.TfIdf | None, class_weight: object, in_order: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a head's values or logits on the features `x`. Return the kernel and the bias.
+    """Fit a head's values or logits on the features `x`, and then on those of any `text`. Return the kernel and the bias.
 
+    `found` has the examples' targets, weights and cells of text.
     `class_weight` is the head's value of that setting. A regression ignores it, since "balanced" goes to every head.
     """
-    if head.classifies and not np.all(counts := head.is_label(targets)):
-        x, targets, weights = x[counts], targets[counts], weights[counts]
+    if head.classifies and not np.all(counts := head.is_label(found["targets"])):
+        x, found = x[counts], {name: values[counts] for name, values in found.items()}
+    targets, weights, activation = found["targets"], found["weights"], ACTIVATIONS[head.task]
     y = np.eye(head.units)[targets] if head.indexed else targets.reshape(len(targets), -1).astype(np.float64)
-    kernel, bias = linear.fit(x, y, weights, ACTIVATIONS[head.task], in_order)
+    if text:
+        kernel, bias = text_linear.fit(x, text.matrix(found["cells"]), y, weights, activation, in_order)
+    else:
+        kernel, bias = linear.fit(x, y, weights, activation, in_order)
     class_weights = head.class_weights(class_weight) if head.classifies else None
     if class_weights is None:
         return kernel, bias

@@ -9,6 +9,7 @@ import numpy as np
 
 from tapetrain.baselines import features
 from tapetrain.baselines.linear import activated
+from tapetrain.baselines.tfidf import TfIdf
 
 FILE = "assets.extra/baselines.npz"
 Inputs = dict[str, np.ndarray]
@@ -28,7 +29,7 @@ class Constant:
 class Linear:
     title: str
     readings: dict[str, str]  # How each input becomes features.
-    symbols: np.ndarray  # The categories and words that have a feature.
+    symbols: np.ndarray  # The categories and tokens that have a feature.
     mean: np.ndarray
     spread: np.ndarray
     kernel: np.ndarray
@@ -36,9 +37,20 @@ class Linear:
     activation: str
 
     def predict(self, inputs: Inputs, labels: int) -> np.ndarray:
+        logits = self._logits(inputs)
+        return activated(logits, self.activation).reshape(len(logits) * labels, -1)
+
+    def _logits(self, inputs: Inputs) -> np.ndarray:
         found = features.table_of(*features.of(inputs, self.readings), self.symbols)
-        logits = features.standardised(found, self.mean, self.spread) @ self.kernel + self.bias
-        return activated(logits, self.activation).reshape(len(found) * labels, -1)
+        return features.standardised(found, self.mean, self.spread) @ self.kernel[: len(self.mean)] + self.bias
+
+
+@dataclass(frozen=True)
+class LinearWithText(TfIdf, Linear):
+    """The kernel's last rows are for the text."""
+
+    def _logits(self, inputs: Inputs) -> np.ndarray:
+        return super()._logits(inputs) + self.matrix(self.cells(inputs)) @ self.kernel[len(self.mean) :]
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Forecast:
 Baseline = Constant | Linear | Forecast
 # By head, and by the baseline's name in metrics.json. The first is the constant.
 Baselines = dict[str, dict[str, Baseline]]
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Constant, Linear, Forecast)}
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Constant, Linear, LinearWithText, Forecast)}
 
 
 def past_of(windows: np.ndarray, channels: list[int]) -> np.ndarray:

@@ -33,23 +33,43 @@ def fit(
     x_mean, y_mean = shares @ x, shares @ y
     spread = np.sqrt(shares @ np.square(y - y_mean))
     scale = spread.max(initial=1e-30) if activation else np.where(spread > 0, spread, 1)
-    folds = np.arange(len(x)) * _FOLDS // len(x) if in_order else np.arange(len(x)) % _FOLDS
-    squares, products, penalty = _sums_and_penalty(x, x_mean, (y - y_mean) / scale, shares, folds)
+    folds = folds_of(len(x), in_order)
+    squares, products, penalty = sums_and_penalty(x, x_mean, (y - y_mean) / scale, shares, folds)
     values, vectors = np.linalg.eigh(squares)
     values = np.maximum(values, 0)
     if not activation:
         kernel = (vectors / (values + penalty)) @ (vectors.T @ products) * scale
         return kernel, y_mean - x_mean @ kernel
-    # A logit's curvature is about p(1 - p), and its penalty shrinks alike. The floor keeps separable classes finite.
-    curvature = float(np.clip(np.mean(y_mean * (1 - y_mean)), 1e-3, 0.25))
-    penalty = max(penalty * curvature / 2, 0.3 / len(x))
+    curvature, penalty = curvature_and_penalty(y_mean, penalty, len(x))
     whitening = vectors / np.sqrt(values * curvature + penalty)
     centred = np.subtract(x, x_mean, out=np.empty(x.shape, np.float32))
     kernel, bias = _logistic(centred, y, shares, activation, whitening, penalty, curvature)
     return kernel, bias - x_mean @ kernel
 
 
-def _sums_and_penalty(
+def folds_of(count: int, in_order: bool) -> np.ndarray:
+    return np.arange(count) * _FOLDS // count if in_order else np.arange(count) % _FOLDS
+
+
+def curvature_and_penalty(priors: np.ndarray, ridge_penalty: float, count: int) -> tuple[float, float]:
+    """A logit's curvature is about p(1 - p), and its penalty shrinks alike. A floor keeps separable classes finite."""
+    curvature = float(np.clip(np.mean(priors * (1 - priors)), 1e-3, 0.25))
+    return curvature, max(ridge_penalty * curvature / 2, 0.3 / count)
+
+
+def prior_logits(priors: np.ndarray, activation: str) -> np.ndarray:
+    priors = np.clip(priors, 1e-6, 1 - 1e-6)
+    return np.log(priors) - (np.log1p(-priors) if activation == "sigmoid" else 0)
+
+
+def losses(logits: np.ndarray, y: np.ndarray, activation: str) -> np.ndarray:
+    if not activation:
+        return np.square(logits - y).sum(axis=1) / 2
+    totals = np.logaddexp(logits, 0).sum(axis=1) if activation == "sigmoid" else np.logaddexp.reduce(logits, axis=1)
+    return totals - np.sum(y * logits, axis=1)
+
+
+def sums_and_penalty(
     x: np.ndarray, x_mean: np.ndarray, y: np.ndarray, shares: np.ndarray, folds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """X'X and X'y of the centred x, and the best penalty. A fold's sums are enough to fit without it and score it."""
@@ -79,8 +99,7 @@ def _logistic(
     """Fit by L-BFGS on whitened features, where it needs few steps. A point's last row is the bias."""
     from scipy.optimize import minimize  # Late, since it is slow to import.
 
-    priors = np.clip(shares @ y, 1e-6, 1 - 1e-6)
-    first_bias = np.log(priors) - (np.log1p(-priors) if activation == "sigmoid" else 0)
+    first_bias = prior_logits(shares @ y, activation)
 
     def unpacked(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = point.reshape(-1, y.shape[1])
@@ -89,10 +108,9 @@ def _logistic(
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         kernel, bias = unpacked(point)
         logits = x @ kernel.astype(np.float32) + bias
-        totals = np.logaddexp(logits, 0).sum(axis=1) if activation == "sigmoid" else np.logaddexp.reduce(logits, axis=1)
         errors = (activated(logits, activation) - y) * shares[:, None]
         slopes = whitening.T @ (x.T @ errors.astype(np.float32) + penalty * kernel)
-        loss = shares @ (totals - np.sum(y * logits, axis=1)) + penalty / 2 * np.sum(kernel**2)
+        loss = shares @ losses(logits, y, activation) + penalty / 2 * np.sum(kernel**2)
         return float(loss), np.vstack([slopes, errors.sum(axis=0) / np.sqrt(curvature)]).ravel()
 
     start = np.zeros((x.shape[1] + 1) * y.shape[1])

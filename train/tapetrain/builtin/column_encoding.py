@@ -5,17 +5,18 @@ Every tensor may have an axis of time before its axis of columns.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapetrain.base.inputs import Input, InputStatistics
-from tapetrain.builtin.family import layers, ops
+from tapetrain.base.inputs import Input, InputStatistics, Shape
+from tapetrain.baselines import tfidf
+from tapetrain.builtin.family import Text, layers, ops
 from tapetrain.data.column_statistics import BINS, ColumnStatistics
+from tapetrain.data.prepared import Data
 
-MOST_WORDS = 256  # Of one cell of text.
-MOST_FLAGS = 400  # For the commonest categories, and again for the commonest words.
+MOST_FLAGS = 400  # For the commonest categories or tokens.
 CATEGORY_WIDTH, TEXT_WIDTH = 8, 16
 _CLIP = 4.0
 _DAY = 86_400.0
@@ -27,7 +28,7 @@ _FLOAT32 = {"dtype": "float32"}
 class Indices(NamedTuple):
     values: Any
     size: int  # They run from 0 to below this.
-    common: np.ndarray  # Those that get a flag of their own. For categories, a second row has each one's column.
+    common: np.ndarray  # Those that get a flag of their own. A second row has each one's column.
 
 
 class Encoded(NamedTuple):
@@ -42,7 +43,7 @@ class Encoded(NamedTuple):
     missing: Any  # (examples, n). Always 0 for a column that had no gap in training: nothing is learned about that.
     cycles: Any  # (examples, 6 for each date): sine and cosine of the time of day, of the week and of the year.
     categories: Indices | None  # (examples, c). Each column has its own indices, with one for missing and one for rare.
-    words: list[Indices]  # For each column of text: (examples, words), with 0 for padding and 1 for a rare word.
+    text: Text | None
 
 
 class Columns(NamedTuple):
@@ -51,17 +52,22 @@ class Columns(NamedTuple):
     tensor: Any
     described: Input
     statistics: Sequence[ColumnStatistics]
+    weighting: tfidf.TfIdf | None = None
 
     @property
     def type(self) -> str:
         return self.described.columns[0].type
 
 
-def input_layers(inputs: Mapping[str, Input], statistics: Mapping[str, Sequence[ColumnStatistics]]) -> list[Columns]:
-    return [
-        Columns(layers.Input(described.shape, dtype=described.dtype, name=name), described, statistics[name])
-        for name, described in inputs.items()
-    ]
+def input_layers(data: Data, outputs: int = 1) -> list[Columns]:
+    """`outputs` is the most values that a head gives for an example."""
+    found = []
+    for name, described in data.inputs.items():
+        tensor = layers.Input(described.shape, dtype=described.dtype, name=name)
+        is_text = described.columns[0].type == "text"
+        text = tfidf.fit(data, outputs, steps=math.prod(described.shape[:-1])) if is_text else None  # type: ignore[arg-type]
+        found.append(Columns(tensor, described, data.column_statistics[name], text))
+    return found
 
 
 def encode(inputs: Sequence[Columns]) -> Encoded:
@@ -76,7 +82,7 @@ def encode(inputs: Sequence[Columns]) -> Encoded:
 def encode_array(x: Any, statistics: Sequence[ColumnStatistics]) -> Encoded:
     """As `encode`, for a row of numbers."""
     columns = Columns(x, Input(x.shape[1:], "float32"), statistics)
-    return Encoded(*_of_numbers(*_standardised(columns), statistics), None, None, [])
+    return Encoded(*_of_numbers(*_standardised(columns), statistics), None, None, None)
 
 
 def _of_numbers(values: Any, missing: Any, statistics: Sequence[ColumnStatistics]) -> tuple[Any, Any, Any, Any]:
@@ -93,26 +99,23 @@ def _of_numbers(values: Any, missing: Any, statistics: Sequence[ColumnStatistics
     return clipped, tails, bins, ops.multiply(missing, has_gaps)
 
 
-def embedded(cycles: Any, categories: Indices | None, words: Sequence[Indices]) -> list[Any]:
-    """Features for the dates, the categories and the text: an embedding for each category, and a mean of its words'."""
+def embedded(cycles: Any, categories: Indices | None, text: Text | None) -> list[Any]:
+    """Features for the dates, the categories and the text: an embedding for each category, and a sum of its words'."""
     parts = [] if cycles is None else [cycles]
     if categories:
         vectors = layers.Embedding(categories.size, CATEGORY_WIDTH, **_FLOAT32)(categories.values)
         parts.append(layers.Reshape((*vectors.shape[1:-2], math.prod(vectors.shape[-2:])), **_FLOAT32)(vectors))
-    for text in words:
-        is_word = ops.expand_dims(ops.cast(ops.greater(text.values, 0), "float32"), -1)
-        total = ops.sum(ops.multiply(layers.Embedding(text.size, TEXT_WIDTH, **_FLOAT32)(text.values), is_word), -2)
-        parts.append(ops.divide(total, ops.sqrt(ops.maximum(ops.sum(is_word, -2), 1.0))))
+    if text:  # Runs of characters would make each step several times slower, so only the baseline reads them.
+        parts += [layers.Dense(TEXT_WIDTH, use_bias=False, **_FLOAT32)(words) for words, _ in text.bags]
     return parts
 
 
-def flags_for_common(categories: Indices | None, words: Sequence[Indices]) -> tuple[list[Any], list[Any]]:
-    """A 0 or a 1 for each common category, and for each common word."""
-    of_words = [occurring(text.values, text.common) for text in words]
+def flags_for_common(categories: Indices | None) -> list[Any]:
+    """A 0 or a 1 for each common category, as a list of one tensor or of none."""
     if not categories:
-        return [], of_words
+        return []
     indices, columns = categories.common
-    return [ops.cast(ops.equal(ops.take(categories.values, columns, axis=-1), indices), "float32")], of_words
+    return [ops.cast(ops.equal(ops.take(categories.values, columns, axis=-1), indices), "float32")]
 
 
 def occurring(ids: Any, wanted: np.ndarray) -> Any:
@@ -170,12 +173,12 @@ def _standardised(columns: Columns) -> tuple[Any, Any]:
     return ops.where(is_missing, medians.astype(np.float32), values), ops.cast(is_missing, "float32")
 
 
-def _not_numbers(inputs: Sequence[Columns]) -> tuple[Any, Indices | None, list[Indices]]:
+def _not_numbers(inputs: Sequence[Columns]) -> tuple[Any, Indices | None, Text | None]:
     by_type = {columns.type: columns for columns in inputs}
     return (
         _cycles(by_type["date"]) if "date" in by_type else None,
         _categories(by_type["category"]) if "category" in by_type else None,
-        _words(by_type["text"]) if "text" in by_type else [],
+        _text(by_type["text"]) if "text" in by_type else None,
     )
 
 
@@ -237,13 +240,23 @@ def _lower(word: str) -> str:
     return word.encode().lower().decode()  # As TensorFlow does it: only A to Z.
 
 
-def _words(texts: Columns) -> list[Indices]:
-    found = []
-    for place, column in enumerate(texts.statistics):
-        length, vocabulary = min(max(column.most_words, 1), MOST_WORDS), list(column.vocabulary) or ["."]
+def _text(texts: Columns) -> Text:
+    """The features that `TfIdf.matrix` gives, from layers."""
+    assert texts.weighting
+    points, codes = texts.weighting.alphabet
+    options = {"standardize": None, "split": "character", "vocabulary": list(map(chr, points))}
+    found, is_empty = [], []
+    for place, length in enumerate(texts.weighting.lengths):
         cells = ops.reshape(texts.tensor[..., place], (-1, 1))
-        numbers = layers.TextVectorization(vocabulary=vocabulary, output_sequence_length=length)(cells)
-        numbers = ops.reshape(numbers, (-1, *texts.described.shape[:-1], length))
-        common = 2 + np.arange(min(len(vocabulary), max(MOST_FLAGS // len(texts.statistics), 1)))
-        found.append(Indices(numbers, len(vocabulary) + 2, common))
-    return found
+        numbers = layers.TextVectorization(**options, output_sequence_length=length)(cells)
+        characters = ops.take(np.append([0, 0], codes), numbers)  # The first two are for padding and for unknown ones.
+        is_empty.append(ops.cast(ops.equal(numbers[..., :1], 0), "float32"))
+        bags = zip(tfidf.SPLITTERS, texts.weighting.bags(place), strict=True)
+        found.append([_weighted(split(characters, ops), bag, texts.described.shape[:-1]) for split, bag in bags])
+    return Text(texts.weighting, joined(is_empty), found)
+
+
+def _weighted(hashes: Any, bag: tfidf.Bag, steps: Shape) -> Any:
+    counts = layers.IntegerLookup(vocabulary=bag.hashes[1:].tolist(), output_mode="count")(hashes)
+    weighted = ops.multiply(ops.sqrt(ops.cast(counts, "float32")), bag.idf)
+    return ops.reshape(ops.normalize(weighted, epsilon=1e-6), (-1, *steps, len(bag.idf)))

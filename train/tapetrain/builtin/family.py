@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import InputStatistics, Shape
+from tapetrain.baselines.tfidf import TfIdf
 from tapetrain.settings import Count
 
 
@@ -62,6 +63,14 @@ class Request(NamedTuple):
     outputs: int = 1  # How many values all heads give for an example.
 
 
+class Text(NamedTuple):
+    """A table's columns of text."""
+
+    weighting: TfIdf
+    is_empty: Any  # (examples, columns)
+    bags: list[list[Any]]  # For each column: the features of its words, and those of its runs of characters.
+
+
 class BaselineInputs(NamedTuple):
     """What the linear baseline inside a model reads, and what becomes of that baseline in training."""
 
@@ -69,6 +78,7 @@ class BaselineInputs(NamedTuple):
     # The network learns to correct the baseline, or the two are averaged, or the network takes over.
     role: Literal["corrected", "averaged", "replaced"] = "replaced"
     emphasis: np.ndarray | float = 1.0  # For each feature. The ridge shrinks those with less of it more.
+    text: Text | None = None  # Its features follow the values.
 
 
 class Features(NamedTuple):

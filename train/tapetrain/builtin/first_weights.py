@@ -101,6 +101,7 @@ class FirstWeights(Solver):
         """Fit a head's linear baseline. In a forecast, it is fitted to the errors of the forecast's own baseline."""
         is_forecast = self.is_a_forecast and head.name in self._forecasted
         output = self._layer(head.name + last_layers.OUTPUT)
+        text = baseline.text.weighting if baseline.text else None
         read = self._reader([baseline.values, output.input] if is_forecast else [baseline.values])
 
         def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
@@ -114,7 +115,7 @@ class FirstWeights(Solver):
             width = baseline.values.shape[-1] + math.prod(examples.labels[head.name].largest)
             most = min(fitting.MOST_EXAMPLES if width <= _MOST_SOLVED else _MOST_SOLVED, fitting.MOST_VALUES // width)
             at_once = _BATCH_BYTES_OF_KERNELS if self._random_kernels else _BATCH_BYTES
-            return sample.gathered(examples, fitting.format_of(self.data, head), most, self.data.peers, keep, at_once)
+            return fitting.gathered(examples, self.data, head, most, keep, text, at_once)
 
         found = gathered(self.data.train)
         table = found["values"].astype(np.float64)
@@ -123,9 +124,9 @@ class FirstWeights(Solver):
         mean, spread = features.scales(table)
         spread = np.where(spread > 1e-6, spread, np.inf) / baseline.emphasis  # A smaller one is float32's rounding.
         x, in_order = features.standardised(table, mean, spread), self.data.train.windowed or is_forecast
-        kernel, bias = fitting.fit_head(head, x, found["targets"], found["weights"], class_weight, in_order)
-        kernel, share = kernel / spread[:, None], 1.0
-        bias = bias - mean @ kernel
+        kernel, bias = fitting.fit_head(head, x, found, text, class_weight, in_order)
+        kernel[: len(mean)] /= spread[:, None]  # Any further rows are for the text.
+        bias, share = bias - mean @ kernel[: len(mean)], 1.0
         if is_forecast and (validation := self.data.splits.get("validation")):
             found = gathered(validation)
             added = (found["values"] @ kernel + bias).ravel()

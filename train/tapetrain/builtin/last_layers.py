@@ -8,6 +8,7 @@ import numpy as np
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Shape
 from tapetrain.baselines.fitting import ACTIVATIONS, has_a_linear_baseline
+from tapetrain.builtin.column_encoding import joined
 from tapetrain.builtin.family import BaselineInputs, Features, layers, ops
 
 Scale = tuple[np.ndarray, np.ndarray] | None  # A regression's mean and spread.
@@ -64,7 +65,10 @@ def _size(head: Head, positions: Shape) -> int:
 
 def _baseline(baseline: BaselineInputs, head: Head) -> Any:
     fixed = {"kernel_initializer": "zeros", "trainable": False}
-    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(baseline.values)
+    parts = [baseline.values]
+    if baseline.text:
+        parts += [bag for of_column in baseline.text.bags for bag in of_column]
+    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(joined(parts))
 
 
 def _averaged(members: Any, head: Head) -> Any:

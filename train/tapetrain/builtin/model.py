@@ -38,16 +38,18 @@ def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
         facts = _input_facts(data, name, kinds.get(name, ""), settings.normalize)
         if facts.kind == "columns" and (not data.train.table or data.train.windowed):
             raise InputError("model_reads=columns is for a table with no window. Leave it out.")
-        tensors, x, facts = _read_table(data, facts, settings) if data.train.table else _read_array(data, facts)
+        tensors, x, facts = _read_table(data, heads, facts, settings) if data.train.table else _read_array(data, facts)
         inputs |= tensors
         branches.append(family(facts, settings.params))
         arrays.append(x)
     return _joined_model(data, heads, branches, inputs, arrays, with_baselines=by_kind)
 
 
-def _read_table(data: Data, facts: InputFacts, settings: Settings) -> tuple[dict[str, Any], Any, InputFacts]:
+def _read_table(
+    data: Data, heads: dict[str, Head], facts: InputFacts, settings: Settings
+) -> tuple[dict[str, Any], Any, InputFacts]:
     """Give the model's inputs, what its family reads of them, and the facts about that."""
-    columns = column_encoding.input_layers(data.inputs, data.column_statistics)
+    columns = column_encoding.input_layers(data, max(head.units for head in heads.values()))
     inputs = {name: some.tensor for name, some in zip(data.inputs, columns, strict=True)}
     if facts.kind == "columns":
         return inputs, column_encoding.encode(columns), facts

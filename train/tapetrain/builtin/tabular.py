@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tapetrain.builtin.column_encoding import Encoded, embedded, encode_array, flags_for_common, joined
-from tapetrain.builtin.family import BaselineInputs, Family, Features, Request, Sizes, initializers, layers, ops
+from tapetrain.builtin.family import BaselineInputs, Family, Features, Request, Sizes, Text, initializers, layers, ops
 from tapetrain.data.column_statistics import of_numbers
 from tapetrain.settings import Fraction
 
@@ -44,7 +44,9 @@ class TabularEnsemble(Family):
         encoded = encode_array(x, statistics)
         return self.ensemble([_embedded_numbers(encoded)], [encoded.standardised, encoded.tails], request)
 
-    def ensemble(self, for_the_network: list[Any], baseline_inputs: list[Any], request: Request) -> Features:
+    def ensemble(
+        self, for_the_network: list[Any], baseline_inputs: list[Any], request: Request, text: Text | None = None
+    ) -> Features:
         """Build the MLPs. The members differ only in a scale for each input, and in their last layer."""
         x = joined(for_the_network)
         width, most = x.shape[-1], _MOST_MEMBERS if self.facts.examples < 100_000 else _MOST_MEMBERS // 2
@@ -60,7 +62,7 @@ class TabularEnsemble(Family):
         hidden = ops.reshape(hidden, (-1, members, hidden.shape[-1]))
         # A baseline's confident mistakes are hard to undo, so a classifier starts afresh if validation can choose.
         starts_afresh = self.facts.validates and not request.regression
-        baseline = BaselineInputs(joined(baseline_inputs), "replaced" if starts_afresh else "corrected")
+        baseline = BaselineInputs(joined(baseline_inputs), "replaced" if starts_afresh else "corrected", text=text)
         return Features(hidden, has_members=True, baseline_inputs=baseline)
 
 
@@ -70,14 +72,16 @@ class ColumnsNetwork(TabularEnsemble):
     name, suits = "table", ("columns",)
 
     def features(self, x: Encoded, request: Request) -> Features:
-        categories, words = flags_for_common(x.categories, x.words)
+        categories = flags_for_common(x.categories)
         # Categories need an embedding only where some of them have no flag.
         many = x.categories if x.categories and x.categories.size > len(x.categories.common[0]) else None
-        network: list[Any] = [*categories, *embedded(x.cycles, many, x.words)]
-        baseline: list[Any] = [*categories, *words, *embedded(x.cycles, None, ())]
+        network: list[Any] = [*categories, *embedded(x.cycles, many, x.text)]
+        baseline: list[Any] = [*categories, *embedded(x.cycles, None, None)]
         if x.bins is not None:
             network, baseline = [_embedded_numbers(x), *network], [x.standardised, x.tails, x.missing, *baseline]
-        return self.ensemble(network, baseline, request)
+        if x.text:
+            baseline.append(x.text.is_empty)
+        return self.ensemble(network, baseline, request, x.text)
 
 
 def _embedded_numbers(encoded: Encoded) -> Any:

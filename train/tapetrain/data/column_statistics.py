@@ -31,7 +31,6 @@ class ColumnStatistics:
     quantiles: tuple[float, ...] = (0.0,) * (BINS + 1)  # Evenly spaced, from the least value to the greatest.
     has_hours: bool = False  # Whether dates differ in their time of day.
     vocabulary: tuple[str, ...] = ()  # The categories, or a text's words, that occur more than once; commonest first.
-    most_words: int = 0  # In a text.
     rare: float = 0.0  # The share of the categories that are outside the vocabulary.
 
     @property
@@ -91,7 +90,7 @@ class _Words:
 
     def __init__(self, splits: bool) -> None:
         self._splits, self._counts = splits, Counter[bytes]()
-        self._cells = self._missing = self._most_words = 0
+        self._cells = self._missing = 0
 
     def add(self, cells: list[bytes]) -> None:
         self._cells, self._missing = self._cells + len(cells), self._missing + cells.count(b"")
@@ -100,21 +99,15 @@ class _Words:
             return
         for cell in cells:
             words = _PUNCTUATION.sub(b"", cell.lower()).split()
-            self._most_words = max(self._most_words, len(words))
             self._counts.update(set(words[:1000]))
 
     def result(self, most: int, peers: Peers | None) -> ColumnStatistics:
-        own = [
-            {word.decode(): count for word, count in self._counts.items()},
-            self._cells,
-            self._missing,
-            self._most_words,
-        ]
-        counts, cells, missing, most_words = zip(*(peers.gather(own) if peers else [own]), strict=True)
+        own = [{word.decode(): count for word, count in self._counts.items()}, self._cells, self._missing]
+        counts, cells, missing = zip(*(peers.gather(own) if peers else [own]), strict=True)
         total = sum(map(Counter, counts), Counter[str]())
         common = sorted((-count, word) for word, count in total.items() if word and count > 1)[:most]
         vocabulary = tuple(word for _, word in common)
         known, present = -sum(count for count, _ in common), max(sum(cells) - sum(missing), 1)
         rare = 0.0 if self._splits else 1 - known / present
         share = sum(missing) / max(sum(cells), 1)
-        return ColumnStatistics(share, vocabulary=vocabulary, most_words=max(most_words), rare=rare)
+        return ColumnStatistics(share, vocabulary=vocabulary, rare=rare)

@@ -13,7 +13,7 @@ from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.formats.columns import Column, places_by_value
 
 Arrays = dict[str, np.ndarray]
-_MOST_READ_BYTES, _BATCH_BYTES, _FEWEST = 2**28, 2**22, 32
+_MOST_READ_BYTES, BATCH_BYTES, _FEWEST = 2**28, 2**22, 32
 
 
 def of_column(examples: Examples, column: Column, most: int = 256) -> list[np.ndarray]:
@@ -25,12 +25,12 @@ def of_column(examples: Examples, column: Column, most: int = 256) -> list[np.nd
     return [example for part in parts for example in examples.take(column, part)]
 
 
-def sampled(examples: Examples, most: int) -> np.ndarray:
+def sampled(examples: Examples, most: int, most_read: int = _MOST_READ_BYTES) -> np.ndarray:
     """The numbers of at most so many examples, in rising order. In large data they lie in few blocks, for speed."""
-    count = min(len(examples), max(min(most, _MOST_READ_BYTES // examples.example_bytes), _FEWEST))
+    count = min(len(examples), max(min(most, most_read // examples.example_bytes), _FEWEST))
     if count == len(examples):
         return np.arange(count)
-    is_large = len(examples) * examples.example_bytes > 4 * _MOST_READ_BYTES
+    is_large = len(examples) * examples.example_bytes > 4 * most_read
     order = Order(len(examples), "blocks" if is_large else "rows", example_bytes=examples.example_bytes)
     return np.sort(order.examples(0, np.arange(count)))
 
@@ -41,7 +41,7 @@ def batches(
     """Read those of the examples that this host has, unpadded. Each batch comes with its examples' numbers."""
     examples, format = replace(examples, held={}), replace(format.of(examples), padding=None, saved_labels={})
     numbers = numbers[examples.columns[0].is_here(examples.rows(numbers))]
-    size = most or max(_BATCH_BYTES // examples.example_bytes, 1)
+    size = most or max(BATCH_BYTES // examples.example_bytes, 1)
     groups = [np.arange(len(numbers))]
     if examples.ragged and len(numbers):
         shapes = examples.shapes(examples.rows(numbers))
@@ -74,12 +74,13 @@ def gathered(
     most: int,
     peers: Peers,
     keep: Callable[[Batch[np.ndarray]], Arrays],
-    most_bytes: int = _BATCH_BYTES,
+    most_bytes: int = BATCH_BYTES,
+    most_read: int = _MOST_READ_BYTES,
 ) -> Arrays:
     """What `keep` gives for a sample of the examples, with their `weights`. Those with the weight 0 are left out."""
     parts = []
     at_once = max(most_bytes // examples.example_bytes, 1)
-    for numbers, batch in batches(examples, format, sampled(examples, most), at_once):
+    for numbers, batch in batches(examples, format, sampled(examples, most, most_read), at_once):
         weights = batch.weights.reshape(len(numbers), -1).mean(axis=1, dtype=np.float64)
         part = keep(batch) | {"numbers": numbers, "weights": weights}
         parts.append({name: values[weights > 0] for name, values in part.items()})

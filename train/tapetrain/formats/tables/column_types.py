@@ -20,7 +20,7 @@ from tapetrain.formats.tables.cells import as_numbers
 from tapetrain.formats.tables.converting import held_names
 from tapetrain.formats.tables.numbers import LIKE_A_NUMBER
 from tapetrain.formats.tables.table import Cells, Table
-from tapetrain.formats.tables.text import BadCell, as_text, with_nulls
+from tapetrain.formats.tables.text import HAN_AND_KANA, UNSPACED, BadCell, as_text, with_nulls
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2_000_000
 _FEW = 20  # With fewer values than this in the first rows, a column is read on.
@@ -45,7 +45,7 @@ class Typed(BaseModel):
 def find_types(
     sources: Sequence[Source], names: Sequence[str], given: Mapping[str, str], is_literal: bool
 ) -> dict[str, Typed]:
-    """`given` has the setting column_types. With `is_literal`, 20240530 is a number, and 13:08 is a word."""
+    """`given` has the setting column_types. With `is_literal`, 20240530 is a number, and 13:08 or 很好吃 is a word."""
     samples, stored, rows, marks = _first_rows(sources, names)
     if not rows:
         raise InputError(f"{sources[0].path} names its columns, but has no row. Save at least one.")
@@ -56,7 +56,7 @@ def find_types(
         samples, present = samples | later, present | later
     found = {}
     for name in names:
-        typed = _typed(name, samples[name], present[name], stored.get(name, pa.null()), given.get(name))
+        typed = _typed(name, samples[name], present[name], stored.get(name, pa.null()), given.get(name), is_literal)
         if typed.column.type == "date":
             typed.column = TableColumn(name, "date", "float64", _date_format(sources, name, present[name], given))
         if not is_literal:
@@ -165,9 +165,11 @@ def _text(table: Table, name: str, cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(pc.utf8_trim_whitespace(text), LIKE_A_NUMBER), with_point, text)
 
 
-def _typed(name: str, sample: pa.Array, present: pa.Array, stored: pa.DataType, given: str | None) -> Typed:
+def _typed(
+    name: str, sample: pa.Array, present: pa.Array, stored: pa.DataType, given: str | None, is_literal: bool
+) -> Typed:
     is_bool = bool(len(present)) and pc.match_substring_regex(present, "(?i)^(true|false)$").false_count == 0
-    type = given or ("number" if is_bool else _type_of(sample, present, stored))
+    type = given or ("number" if is_bool else _type_of(sample, present, stored, is_literal))
     if type == "number":
         typed = _numbers(name, present)
         typed.is_bool, typed.is_typed_bool = is_bool, pa.types.is_boolean(stored)
@@ -193,7 +195,7 @@ def _typed(name: str, sample: pa.Array, present: pa.Array, stored: pa.DataType, 
     return typed
 
 
-def _type_of(sample: pa.Array, present: pa.Array, stored: pa.DataType) -> str:
+def _type_of(sample: pa.Array, present: pa.Array, stored: pa.DataType, is_literal: bool) -> str:
     if pa.types.is_timestamp(stored) or pa.types.is_date(stored):
         return "date"
     if pa.types.is_dictionary(stored) and not pa.types.is_temporal(stored.value_type):  # A Categorical of pandas.
@@ -210,9 +212,18 @@ def _type_of(sample: pa.Array, present: pa.Array, stored: pa.DataType) -> str:
     texts = values.to_pylist()
     if _are_nearly_all(np.array(list(map(dates.looks_like_a_date, texts))), counts):
         return "date"
-    words = np.average([len(text.split()) for text in texts], weights=counts)
-    is_varied = len(texts) > min(len(present) / 2, 200) or (words >= 6 and len(texts) > _FEW)
+    spaced = np.average([len(text.split()) for text in texts], weights=counts)
+    words = spaced if is_literal else max(spaced, np.average(list(map(_unspaced_words, texts)), weights=counts))
+    # Names of places and products run to a few words in an unspaced script, so many of those are still categories.
+    most_categories = min(len(present) / 2, 200) if spaced >= 2.5 else len(present) / 2
+    is_varied = len(texts) > most_categories or (words >= 6 and len(texts) > _FEW)
     return "text" if words >= 2.5 and is_varied else "category"
+
+
+def _unspaced_words(text: str) -> float:
+    """About how many words it has in scripts that put no spaces between them. Digits count against, as in a code."""
+    letters, of_short_words, digits = (len(re.findall(f"[{kind}]", text)) for kind in (UNSPACED, HAN_AND_KANA, "0-9"))
+    return (letters + of_short_words - digits) / 4  # Two characters to a word in Chinese, and four in Thai.
 
 
 def _are_nearly_all(chosen: np.ndarray, counts: np.ndarray) -> bool:
