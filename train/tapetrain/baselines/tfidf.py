@@ -17,7 +17,7 @@ from tapetrain.data.streaming.batch_format import BatchFormat
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-SPLITTERS = (terms.words, terms.runs)  # Each column has a bag of terms from each.
+_SPLITTERS = (terms.words, terms.runs)  # Each column has a bag of terms from each.
 _MOST_TERMS, _MOST_WEIGHTS = 2**17, 2**21  # In all bags, and those times the outputs that are fitted to them.
 _FEWEST_TERMS, _SHORTEST = 256, 256
 _MOST_CHARACTERS, _MOST_PADDED, _AT_ONCE = 2**24, 2**26, 2**18
@@ -42,8 +42,8 @@ class TfIdf:
     idf: np.ndarray
 
     def bags(self, column: int) -> list[Bag]:
-        borders = [*np.flatnonzero(self.hashes == 0), len(self.hashes)][len(SPLITTERS) * column :]
-        return [Bag(self.hashes[a:b], self.idf[a:b]) for a, b in pairwise(borders[: len(SPLITTERS) + 1])]
+        borders = [*np.flatnonzero(self.hashes == 0), len(self.hashes)][len(_SPLITTERS) * column :]
+        return [Bag(self.hashes[a:b], self.idf[a:b]) for a, b in pairwise(borders[: len(_SPLITTERS) + 1])]
 
     def cells(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         return _cut(features.texts(inputs, self.text_readings), self.lengths)
@@ -54,7 +54,7 @@ class TfIdf:
         parts = [
             sparse.vstack([_weighted(split(codes), bag) for codes in _codes(texts, self.alphabet)])
             for column, texts in enumerate(cells.T)
-            for split, bag in zip(SPLITTERS, self.bags(column), strict=True)
+            for split, bag in zip(_SPLITTERS, self.bags(column), strict=True)
         ]
         return sparse.hstack(parts, "csr")
 
@@ -80,9 +80,9 @@ def fit(data: Data, outputs: int = 1, steps: int = 1) -> TfIdf | None:
     cells = sampled(min(most // 4, _COUNTED_EXAMPLES), lambda cells: _cut(cells, lengths.tolist()))
     alphabet = terms.alphabet_of(cells.ravel().tolist())
     in_a_column = min(_MOST_TERMS // max(len(lengths), 2) // steps, _MOST_WEIGHTS // outputs // len(lengths))
-    size = max(in_a_column // len(SPLITTERS), _FEWEST_TERMS)
+    size = max(in_a_column // len(_SPLITTERS), _FEWEST_TERMS)
     bags = [
-        _commonest(map(split, _codes(texts, alphabet)), len(texts), size) for texts in cells.T for split in SPLITTERS
+        _commonest(map(split, _codes(texts, alphabet)), len(texts), size) for texts in cells.T for split in _SPLITTERS
     ]
     hashes, idf = map(np.concatenate, zip(*bags, strict=True))
     return TfIdf(readings, alphabet, lengths.tolist(), most, hashes, idf)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapetrain.base.inputs import Input, InputStatistics, Shape
-from tapetrain.baselines import tfidf
+from tapetrain.baselines import terms, tfidf
 from tapetrain.builtin.family import Text, layers, ops
 from tapetrain.data.column_statistics import BINS, ColumnStatistics
 from tapetrain.data.prepared import Data
@@ -99,15 +99,13 @@ def _of_numbers(values: Any, missing: Any, statistics: Sequence[ColumnStatistics
     return clipped, tails, bins, ops.multiply(missing, has_gaps)
 
 
-def embedded(cycles: Any, categories: Indices | None, text: Text | None) -> list[Any]:
+def embedded(cycles: Any, categories: Indices | None, words: Sequence[Any]) -> list[Any]:
     """Features for the dates, the categories and the text: an embedding for each category, and a sum of its words'."""
     parts = [] if cycles is None else [cycles]
     if categories:
         vectors = layers.Embedding(categories.size, CATEGORY_WIDTH, **_FLOAT32)(categories.values)
         parts.append(layers.Reshape((*vectors.shape[1:-2], math.prod(vectors.shape[-2:])), **_FLOAT32)(vectors))
-    if text:  # Runs of characters would make each step several times slower, so only the baseline reads them.
-        parts += [layers.Dense(TEXT_WIDTH, use_bias=False, **_FLOAT32)(words) for words, _ in text.bags]
-    return parts
+    return parts + [layers.Dense(TEXT_WIDTH, use_bias=False, **_FLOAT32)(bag) for bag in words]
 
 
 def flags_for_common(categories: Indices | None) -> list[Any]:
@@ -138,7 +136,8 @@ def as_one_array(inputs: Sequence[Columns]) -> tuple[Any, InputStatistics]:
             continue
         parts.append(values)
         flags += flags_of(missing, columns.statistics)
-    array = joined([*parts, *flags, *embedded(*_not_numbers(inputs))])
+    cycles, categories, text = _not_numbers(inputs)
+    array = joined([*parts, *flags, *embedded(cycles, categories, text.words if text else ())])
     others = array.shape[-1] - len(means)
     return array, InputStatistics(mean=means + [0.0] * others, variance=variances + [1.0] * others)
 
@@ -243,17 +242,19 @@ def _lower(word: str) -> str:
 def _text(texts: Columns) -> Text:
     """The features that `TfIdf.matrix` gives, from layers."""
     assert texts.weighting
+    steps = texts.described.shape[:-1]
     points, codes = texts.weighting.alphabet
     options = {"standardize": None, "split": "character", "vocabulary": list(map(chr, points))}
-    found, is_empty = [], []
+    words, runs, is_empty = [], [], []
     for place, length in enumerate(texts.weighting.lengths):
         cells = ops.reshape(texts.tensor[..., place], (-1, 1))
         numbers = layers.TextVectorization(**options, output_sequence_length=length)(cells)
         characters = ops.take(np.append([0, 0], codes), numbers)  # The first two are for padding and for unknown ones.
         is_empty.append(ops.cast(ops.equal(numbers[..., :1], 0), "float32"))
-        bags = zip(tfidf.SPLITTERS, texts.weighting.bags(place), strict=True)
-        found.append([_weighted(split(characters, ops), bag, texts.described.shape[:-1]) for split, bag in bags])
-    return Text(texts.weighting, joined(is_empty), found)
+        of_words, of_runs = texts.weighting.bags(place)
+        words.append(_weighted(terms.words(characters, ops), of_words, steps))
+        runs.append(_weighted(terms.runs(characters, ops), of_runs, steps))
+    return Text(texts.weighting, joined(is_empty), words, runs)
 
 
 def _weighted(hashes: Any, bag: tfidf.Bag, steps: Shape) -> Any:

@@ -68,7 +68,8 @@ class Text(NamedTuple):
 
     weighting: TfIdf
     is_empty: Any  # (examples, columns)
-    bags: list[list[Any]]  # For each column: the features of its words, and those of its runs of characters.
+    words: list[Any]  # For each column, the features of its words.
+    runs: list[Any]  # Those of its runs of characters. Only the baseline reads them, since they would slow every step.
 
 
 class BaselineInputs(NamedTuple):

@@ -1,6 +1,7 @@
 """A head's last layers, from a network's features to its output. Their names end as `first_weights` expects."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def _baseline(baseline: BaselineInputs, head: Head) -> Any:
     fixed = {"kernel_initializer": "zeros", "trainable": False}
     parts = [baseline.values]
     if baseline.text:
-        parts += [bag for of_column in baseline.text.bags for bag in of_column]
+        parts += chain.from_iterable(zip(baseline.text.words, baseline.text.runs, strict=True))
     return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(joined(parts))
 
 

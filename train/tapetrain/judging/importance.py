@@ -8,7 +8,7 @@ from tapetrain.data import sample
 from tapetrain.judging.judge import Judge
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_COLUMNS = 2000, 100, 500
-_MOST_PREDICTIONS, _MOST_BYTES, _AT_ONCE = 60_000, 2**26, 1024  # Over all columns; a batch.
+_MOST_PREDICTIONS, _MOST_BYTES, _AT_ONCE = 60_000, 2**26, 256  # Over all columns; a batch.
 
 
 def importance(judge: Judge, split: str) -> dict[str, float]:

@@ -18,6 +18,8 @@ from tapetrain.data.streaming.batching import automatic_limit
 from tapetrain.program.network import changes_variables
 from tapetrain.serving.manifest import DEFAULT_SIGNATURE, MASK, MASKS_SIGNATURE, TYPES_SIGNATURE
 
+_BYTES_FOR_TEXT = 2**15  # However short a text is, a model may turn it into a count for each term that it knows.
+
 
 class Served:
     def __init__(self, version: Path, inputs: dict[str, Input], with_masks: bool = False) -> None:
@@ -64,6 +66,8 @@ class Served:
 
     def most_in_a_call(self, input_shapes: Mapping[str, tuple[int, ...]], input_bytes: int, given: int | None) -> int:
         """How many examples one call takes. Outputs count too, since 100,000 classes outweigh most inputs."""
+        if any(column.type == "text" for described in self._inputs.values() for column in described.columns):
+            input_bytes += _BYTES_FOR_TEXT
         return self.rows or given or automatic_limit(input_bytes + self.output_bytes(input_shapes))
 
     def __call__(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
