@@ -80,6 +80,7 @@ class Assembly:
             recipe=self.choices,
             stage=timing.stage,
             reads_tables_literally=start.reads_tables_literally,
+            keeps_the_saved_models_recipe=start.keeps_the_saved_models_recipe,
             architecture=Architecture(config=built.config, padded=built.card.padded) if built.config else None,
         )
         if start.checkpoint:

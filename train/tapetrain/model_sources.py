@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.user_code import UsersCode
-from tapetrain.builtin.source import HANDLING, BuiltInModel
+from tapetrain.builtin.source import HANDLING, BuiltInModel, FineTunedModel
 from tapetrain.checkpoints.starting_point import StartingPoint
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.prepared import Data
@@ -23,7 +23,12 @@ def model_source(settings: Settings, code: UsersCode | None = None, start: Start
     code = code or UsersCode()
     if code.model is None and settings.model in BUILT_IN_MODELS:
         return BuiltInModel(settings, start.checkpoint if start else None)
-    return _SavedModel(start.keras_file) if start and start.keras_file else _UsersModel(code)
+    if not (start and start.keras_file):
+        return _UsersModel(code)
+    saved = _SavedModel(start.keras_file)
+    if saved.is_built_in and start.keeps_the_saved_models_recipe:
+        return FineTunedModel(saved, start.keras_file)
+    return saved
 
 
 class _UsersModel(ModelSource):
@@ -49,6 +54,7 @@ class _SavedModel(ModelSource):
 
         self._file = file
         card = ModelCard.inside(file) or ModelCard()
+        self.is_built_in = card.built_in
         takes_nan = any(described.missing for described in card.inputs.values())
         self.needs = DataNeeds(takes_nan=takes_nan, inputs=card.inputs, layout=card.layout)
 

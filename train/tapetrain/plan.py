@@ -30,6 +30,9 @@ def _data_rows(run: Run) -> Rows:
     rows: Rows = {split: _split(examples) for split, examples in data.splits.items()}
     if holdout := data.findings.holdout:
         rows["validation"] = "; ".join([_split(data.splits["validation"]), *holdout.notes])
+    for split, examples in data.splits.items():
+        if left_out := data.left_out(split):
+            rows[split] = f"{_split(examples)}; {counted(left_out, 'other')} left out, for their overlap with training"
     rows["windows"] = str(Windows.of(train) or "")
     rows["augment"] = f"{augmentation.name}, on each training example" if augmentation else None
     for name, described in data.inputs.items():

@@ -124,7 +124,7 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
     final = {name: value for name, value in outcome.record.items() if name not in ("examples", "seconds")}
     scored_on = "validation" if "validation" in splits else "train"
     settings = run.settings.model_dump(mode="json")
-    thresholds = {}
+    is_refitted, thresholds = run.solver.refits and not outcome.stopped, {}
     if sums and scored_on == "validation":
         thresholds = best_thresholds(sums.scores)
         final |= _brier_scores(trainer.scorer, sums, "val_")
@@ -142,6 +142,10 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
         "baselines": {
             split: {head: scorecard.as_json() for head, scorecard in by_head.items()}
             for split, by_head in outcome.appraisal.scorecards.items()
+        },
+        "left_out": {split: count for split in splits if (count := run.data.left_out(split))},
+        "scored_weights": {
+            split: "before the refit" if split != "test" and is_refitted else "exported" for split in splits
         },
         "coverage": outcome.appraisal.coverage,
         "importance": outcome.appraisal.importance,
@@ -196,7 +200,7 @@ def _fingerprints(data: Data) -> dict[str, str]:
     # The end of a series is the same data whatever the window's length.
     if (holdout := data.findings.holdout) and not data.train.windowed:
         found["validation"] += f"-{holdout.fingerprint}"
-    return found
+    return {split: f"{it}-{data.left_out(split)}" if data.left_out(split) else it for split, it in found.items()}
 
 
 def _head_facts(model: ModelIdentity) -> dict[str, dict[str, Any]]:
@@ -233,6 +237,7 @@ def _derived_settings(run: Run) -> dict[str, Any]:
         "input_keys": train.input_keys,
         "label_keys": [column.key for column in train.labels.values()],
         "weight_key": train.weights.key if train.weights else None,
+        "group_key": train.groups.key if train.groups else None,
         "time_key": train.times.key if train.times else None,
         "horizon": 0,
         "validation_split": 0.0,

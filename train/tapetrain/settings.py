@@ -143,13 +143,17 @@ class Settings(BaseModel):
     )
     weight_key: str | None = _setting(None, "a key", "The array of one weight per example.", "found by name")
     group_key: str | None = _setting(
-        None, "a key", "Examples with one value are held out together. With window, each value is a series."
+        None,
+        "a key, auto, or [] for none",
+        "Examples with one value are held out together. With window, each value is a series. "
+        "[] says that the same ids come back in use.",
+        "auto: with no window, a table's column of repeating ids",
     )
     time_key: str | None = _setting(
         None,
         "a key, or [] for none",
         "The holdout is the latest examples. Windows follow this order.",
-        "with window, a table's column of dates",
+        "a table's column of dates; with no window, only if it is sorted",
     )
     window: Count | None = _setting(None, _COUNT, "Each example is this many consecutive rows of a series.")
     stride: Count = _setting(1, _COUNT, "The rows from one window's start to the next one's.")
@@ -395,7 +399,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             raise InputError(f"There is no setting {spelt!r}. {_suggestion(name)}")
         if name in values:
             raise InputError(f"{name} is given twice, once as {spelt!r}. Keep one.")
-        if name in AUTO_IS_UNSET and _word(value) == "auto":
+        if name in (*AUTO_IS_UNSET, "group_key") and _word(value) == "auto":
             continue
         if value is not None and name in TABLE:
             values[name] = value

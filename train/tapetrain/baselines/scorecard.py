@@ -49,7 +49,7 @@ class Scorecard:
     best: str  # The best baseline by that measure.
     leads: dict[str, Lead]  # Over each baseline.
     noise: float  # The standard error of the model's own figure. For a regression, as a share of it.
-    ranks_well: bool = False  # Whether a classifier's ranking is clearly better than chance.
+    ranks_above_chance: bool = False  # Whether a classifier's ranking is clearly better than chance.
     errors: tuple[float, ...] = ()  # A regression's squared error for each target.
     unlearned: tuple[int, ...] = ()  # Its targets that do no better than their mean.
     inflation: tuple[int, float, float] | None = None  # The most overstated class, its mean probability and its share.
@@ -119,6 +119,12 @@ def _mean(values: np.ndarray) -> Score:
     return Score(float(values.mean()), (values - values.mean()) / len(values))
 
 
+def _logarithm(score: Score) -> Score:
+    """The same score for the logarithm of an error, given the score for the error itself."""
+    error = max(-score.value, 1e-30)
+    return Score(-float(np.log(error)), score.influence / error)
+
+
 def _of_quantities(
     head: Head,
     targets: np.ndarray,
@@ -138,7 +144,8 @@ def _of_quantities(
     scales = np.maximum(np.min([errors[name] for name in titles], axis=0), 1e-6 * errors[constant])
     factors = np.divide(1, scales * len(scales), out=np.zeros(len(scales)), where=scales > 0)
     scores = {name: _mean(-values @ factors) for name, values in squares.items()}
-    leads = {name: noise.lead(scores[MODEL], scores[name], -_MOST_RAISED / 2 * scores[name].value) for name in titles}
+    # Errors are compared by their ratio, which is far steadier than their difference where series differ in size.
+    leads = {name: noise.lead(_logarithm(scores[MODEL]), _logarithm(scores[name]), _MOST_RAISED / 2) for name in titles}
     best = max(titles, key=lambda name: scores[name].value)
     unlearned = np.flatnonzero((errors[MODEL] >= errors[constant]) & (errors[constant] > 0)).tolist()
     own_noise = noise.error(scores[MODEL].influence) / max(-scores[MODEL].value, 1e-30)
@@ -197,7 +204,7 @@ def _of_classes(
         best=max(titles, key=lambda name: scores[name][measure].value),
         leads=leads,
         noise=max(noise.error(scores[MODEL][measure].influence), chance[measure] / 2),
-        ranks_well="roc_auc" in scores[MODEL] and lead(constant, "roc_auc").is_clear,
+        ranks_above_chance="roc_auc" in scores[MODEL] and lead(constant, "roc_auc").is_clear,
         inflation=None if head.raw else (most, float(means[most]), float(shares[most])),
     )
 

@@ -1,11 +1,13 @@
 """Say in words how a head compares with the baselines."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from tapetrain.base.console import counted, some
 from tapetrain.baselines.scorecard import MODEL, Scorecard
 
 _MEASURES = {"accuracy": "accuracy", "roc_auc": "ROC AUC", "mean_recall": "mean recall", "rmse": "RMSE"}
+_GOOD_AUC = 0.8
 _FORMATS = {"accuracy": ".1%", "mean_recall": ".1%", "roc_auc": ".3f"}
 
 
@@ -19,9 +21,11 @@ def subject_of(head: str, heads: int) -> str:
     return f"The head {head!r}" if heads > 1 else "The model"
 
 
-def judge(scorecard: Scorecard, subject: str, data: str) -> Verdict:
+def judge(scorecard: Scorecard, subject: str, data: str, was_trained_on: bool = False) -> Verdict:
     """Compare with the best baseline. `data` names the examples, such as validation."""
     constant, *others = scorecard.titles
+    if was_trained_on:  # A fitted baseline may merely remember those.
+        scorecard = replace(scorecard, best=constant, titles={constant: scorecard.titles[constant]})
     best, leads, detail = scorecard.titles[scorecard.best], scorecard.leads, _detail(scorecard, data)
     if scorecard.figures[MODEL][scorecard.measure] is None:
         return Verdict("bad", f"{subject} has no finite error on the {data} data.", "Check the data and the rate.")
@@ -35,10 +39,13 @@ def judge(scorecard: Scorecard, subject: str, data: str) -> Verdict:
     if leads[constant].is_clear:
         detail += " Chance could explain the difference."
         return Verdict("note", f"{subject} is about as good as {best}.", detail)
-    if scorecard.ranks_well:
+    if scorecard.ranks_above_chance:
         auc = scorecard.figures[MODEL]["roc_auc"]
         detail += f" Yet its ROC AUC is {auc:.3f}, against 0.5 for guessing: judge it by precision and recall."
-        return Verdict("note", f"{subject} ranks examples well, but its accuracy is no clear gain on guessing.", detail)
+        how = "well" if (auc or 0) >= _GOOD_AUC else "somewhat better than chance"
+        return Verdict(
+            "note", f"{subject} ranks examples {how}, but its accuracy is no clear gain on guessing.", detail
+        )
     if leads[constant].size > 0:
         return Verdict("bad", f"{subject} is not clearly better than guessing.", f"{detail} Chance could explain that.")
     return Verdict("bad", f"{subject} does no better than guessing by {scorecard.titles[constant]}.", detail)

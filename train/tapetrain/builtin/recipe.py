@@ -65,6 +65,21 @@ def choose(data: Data, settings: Settings) -> Choices:
     return _unset(choices | _as_choices(training, examples, validates, settings), settings)
 
 
+def choose_for_fine_tuning(data: Data, settings: Settings, family: str) -> Choices:
+    """The training settings alone, for today's amount of data."""
+    examples, validates = len(data.train), "validation" in data.splits
+    if family in ("table", "columns"):
+        training = _for_tables(examples, validates)
+    elif family == "forecaster":
+        training = _for_forecasts(examples, validates)
+    else:
+        samples = {name: of_column(data.train, column) for name, column in data.train.inputs.items()}
+        training = _for_networks({_kind(data, name, samples[name], set(), False) for name in samples}, [], examples)
+    choices = _as_choices(training, examples, validates, settings)
+    del choices["model_dropout"]
+    return _unset(choices | ({"validation_split": AUTO_FRACTION} if data.findings.holdout else {}), settings)
+
+
 def _unset(choices: Choices, settings: Settings) -> Choices:
     given = settings.model_fields_set | {MODEL_PREFIX + name for name in settings.params}
     return {name: value for name, value in choices.items() if name not in given}

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import zipfile
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tapetrain.base.errors import InputError
+from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.builtin import families, recipe
 from tapetrain.builtin import model as builtin
 from tapetrain.builtin.family import saving
@@ -13,7 +19,7 @@ from tapetrain.checkpoints import migrations
 from tapetrain.checkpoints.checkpoint import Checkpoint
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.prepared import Data
-from tapetrain.program.model_source import BuiltModel, Handling, ModelSource
+from tapetrain.program.model_source import BuiltModel, Handling, ModelSource, Solver
 from tapetrain.settings import Choices, Settings
 
 if TYPE_CHECKING:
@@ -77,3 +83,34 @@ class BuiltInModel(ModelSource):
             saving.serialize_keras_object(model),
             partial(FirstWeights, model, baselines, data),
         )
+
+
+class FineTunedModel(ModelSource):
+    """A built-in model that an earlier job saved. If model=auto chose it, it keeps that recipe and its holdout."""
+
+    def __init__(self, saved: ModelSource, keras_file: Path) -> None:
+        self._saved = saved
+        with zipfile.ZipFile(keras_file) as archive:
+            self._family = json.loads(archive.read("config.json"))["config"]["name"]
+        self._has_recipe = self._family not in BUILT_IN_MODELS or families.reads_by_kind(self._family)
+        self.needs = saved.needs._replace(fills_short_gaps=True, holds_out_by_default=self._has_recipe)
+
+    def choose_settings(self, data: Data, settings: Settings) -> Choices:
+        return recipe.choose_for_fine_tuning(data, settings, self._family) if self._has_recipe else {}
+
+    def build(self, spec: Spec, data: Data, settings: Settings) -> BuiltModel:
+        from tapetrain.builtin.members import MembersObjective, has_members
+
+        built = self._saved.build(spec, data, settings)
+        handling = built.handling._replace(objective=MembersObjective if has_members(built.model) else None)
+        return built._replace(handling=handling, solver=lambda heads: _StartingWeights(built.model))
+
+
+class _StartingWeights(Solver):
+    """They compete with the epochs for the export."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def solve(self, settings: Settings) -> list[np.ndarray]:
+        return [weight.numpy() for weight in self._model.weights]

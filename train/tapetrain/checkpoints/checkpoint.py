@@ -35,7 +35,9 @@ class RunDescription(BaseModel):
     epochs: int | None = None  # How many the job that saved it was to train.
     recipe: dict[str, Any] = {}  # The settings that the job filled in.
     stage: Stage = Stage()
-    reads_tables_literally: bool = True  # See `DataNeeds`. A run keeps the way that it began with.
+    # A run keeps the ways that it began with. `DataNeeds` explains the first.
+    reads_tables_literally: bool = False
+    keeps_the_saved_models_recipe: bool = True
     architecture: Architecture | None = None
 
 

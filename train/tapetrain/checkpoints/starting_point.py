@@ -11,11 +11,11 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Output
 from tapetrain.base.job_files import CLASS_FILES, KERAS_FILE, MODEL_VERSION, checksum
 from tapetrain.base.user_code import UsersCode
-from tapetrain.checkpoints import identity, migrations
+from tapetrain.checkpoints import identity, migrations, trained_file
 from tapetrain.checkpoints.checkpoint import Checkpoint
 from tapetrain.checkpoints.checkpoint_files import CheckpointFolder
 from tapetrain.data.checksums import checksums_of
-from tapetrain.data.holdout import trained
+from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.prepared import Data, OpenedData
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.settings import Choices, Settings
@@ -44,6 +44,10 @@ class StartingPoint:
     def reads_tables_literally(self) -> bool:
         return self.checkpoint.run.reads_tables_literally if self.checkpoint else False
 
+    @property
+    def keeps_the_saved_models_recipe(self) -> bool:
+        return self.checkpoint.run.keeps_the_saved_models_recipe if self.checkpoint else True
+
     def choices(self, settings: Settings) -> Choices:
         """The settings that the job filled in when the run began, as far as they still hold."""
         choices = dict(self.checkpoint.run.recipe) if self.checkpoint else {}
@@ -69,11 +73,11 @@ class StartingPoint:
         identity.check_same_run(comparisons, folder, continuing=False)
         return replace(opened.load(migrations.findings_of(run, opened.splits["train"], settings)), checksums=checksums)
 
-    def _trained_before(self, settings: Settings) -> str | None:
+    def _trained_before(self, settings: Settings) -> Trained | None:
         """The record of what a model that is fine-tuned has been trained on."""
         if not self.keras_file:
             return None
-        record = trained.read_from(self.keras_file)
+        record = trained_file.read_from(self.keras_file)
         if record is None and settings.validation_split:
             console.warn(
                 f"{self.keras_file.name} does not record what it was trained on. If that includes some of this data, "

@@ -12,7 +12,8 @@ from tapetrain.data.checking import Check
 from tapetrain.data.checksums import Checksums
 from tapetrain.data.column_statistics import ColumnStatistics, measure
 from tapetrain.data.examples import Examples, Splits
-from tapetrain.data.holdout.holding_out import Findings, first_look, held_out
+from tapetrain.data.holdout.holding_out import Findings, first_look, held_out, without_trained_examples
+from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.opening import Listing, describe_inputs, find_splits
 from tapetrain.data.order import Order
@@ -45,6 +46,11 @@ class Data:
     def statistics(self) -> dict[str, Statistics]:
         return self.findings.statistics
 
+    def left_out(self, split: str) -> int:
+        """How many of the examples that were given for a split are not scored, since they were trained on."""
+        new = self.findings.new_examples.get(self.splits[split].fingerprint)
+        return new.left_out if new and split != "train" else 0
+
 
 @dataclass(frozen=True)
 class OpenedData:
@@ -62,7 +68,7 @@ class OpenedData:
         horizon = cut.span - cut.window if cut else 0
         return {"horizon": horizon} if horizon and self.settings.horizon is None else {}
 
-    def load(self, known: Findings | None = None, trained: str | None = None) -> Data:
+    def load(self, known: Findings | None = None, trained: Trained | None = None) -> Data:
         """Stage the examples, check them and hold some out.
 
         A resume has most of that `known`. `trained` records the examples that the model has already been trained on.
@@ -75,6 +81,7 @@ class OpenedData:
             if findings.holdout:
                 parts = held_out(splits.pop("train"), findings.holdout, peers)
                 splits = parts | splits
+            splits, findings = without_trained_examples(splits, findings, check)
             findings = findings.model_copy(update={"statistics": check.run(splits, findings.statistics)})
         splits = {split: sharding.with_samples(part, peers, split == "train") for split, part in splits.items()}
         train = splits["train"]

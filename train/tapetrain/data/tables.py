@@ -14,8 +14,10 @@ from tapetrain.base.inputs import ColumnFacts, bundle_name
 from tapetrain.base.names import LABEL_NAMES, WEIGHT_NAMES, natural_order, serving_name
 from tapetrain.base.peers import Peers
 from tapetrain.base.schema import NO_CLASS, NO_VALUE, TableColumn, TableLayout
+from tapetrain.data.holdout.holding_out import may_hold_out
 from tapetrain.data.keys import Keys, MissingKey, NoLabels
 from tapetrain.data.needs import DataNeeds
+from tapetrain.data.repeating_ids import find_repeating_ids
 from tapetrain.data.shards_of_tables import laid_out, with_all_columns, with_one_header
 from tapetrain.data.splits import SplitFiles
 from tapetrain.formats.sources import Source
@@ -40,6 +42,7 @@ class _Roles:
     time: str | None
     inputs: list[str] | None  # None leaves them to the job.
     ignored: list[str]
+    ids: str | None = None  # The groups that group_key=auto found.
 
 
 def convert_splits(
@@ -53,7 +56,8 @@ def convert_splits(
     """An `optional` split is passed over if it lacks columns."""
     train, partial = _aligned(sources["train"], settings, needs)
     first, known = train[0], needs.input_columns
-    roles = _roles(first, settings, known)
+    roles = _roles(first, settings, known, needs.layout)
+    roles = _with_repeating_ids(roles, train, partial, "validation" in sources, settings, needs, warnings, peers)
     types = _types(train, roles, settings, needs, peers)
     roles = replace(roles, time=roles.time or _time_by_type(first, roles, types, settings))
     if lacked := [name for name in (*roles.labels, roles.weights, roles.group, roles.time) if name in partial]:
@@ -68,7 +72,7 @@ def convert_splits(
     if not (input_keys := tuple(bundle.key for bundle in bundles if bundle.is_input)):
         left_out = "; ".join(f"{fact.name!r} is {fact.role}" for fact in facts[:10])
         raise InputError(f"{first.path} has no column left to be an input: {left_out}. Name some in input_keys.")
-    keys = Keys(input_keys, tuple(roles.labels), roles.weights, roles.group, roles.time)
+    keys = Keys(input_keys, tuple(roles.labels), roles.weights, roles.group or roles.ids, roles.time)
     layout = _layout(first, bundles, roles)
     if filled := [name for name in layout.inputs if name in partial]:
         warnings.append(f"Only some of the training files have the column {some(filled)}. It is missing in the others.")
@@ -150,7 +154,7 @@ def unlabelled(conversion: Conversion, files: Sequence[Source], labels: list[str
     )
 
 
-def _roles(source: Source, settings: Settings, known: Sequence[TableColumn]) -> _Roles:
+def _roles(source: Source, settings: Settings, known: Sequence[TableColumn], layout: TableLayout | None) -> _Roles:
     def named(setting: str, given: Iterable[str | None]) -> list[str]:
         names = [name for name in given if name and name != NO_KEY]
         spellings = match_names(names, source.arrays)
@@ -166,7 +170,11 @@ def _roles(source: Source, settings: Settings, known: Sequence[TableColumn]) -> 
     if known:
         inputs = list(held_names(source, [column.name for column in known]).values())
     free = [name for name in source.arrays if name not in {*(inputs or ()), *ignored}]
-    labels = [_usual_label(source, free)] if settings.label_keys is None else named("label_keys", settings.label_keys)
+    if settings.label_keys is None:
+        trained = match_names([column.name for column in layout.labels] if layout else (), source.arrays)
+        labels = list(trained.values()) or [_usual_label(source, free)]
+    else:
+        labels = named("label_keys", settings.label_keys)
     if len({serving_name(name) for name in labels}) < len(labels):
         raise InputError(f"Two of the columns {some(labels)} would be served under one name. Rename or drop one.")
     weights, group, time = (
@@ -178,6 +186,34 @@ def _roles(source: Source, settings: Settings, known: Sequence[TableColumn]) -> 
     if both := [name for name in inputs or () if name in ignored]:
         raise InputError(f"{some(both)} is in both input_keys and ignore_keys. Take it out of one.")
     return _Roles(labels, weights, group, time, inputs, ignored)
+
+
+def _with_repeating_ids(
+    roles: _Roles,
+    train: list[Source],
+    partial: list[str],
+    has_validation: bool,
+    settings: Settings,
+    needs: DataNeeds,
+    warnings: list[str],
+    peers: Peers,
+) -> _Roles:
+    """group_key=auto. The ids are no input if their groups are held out, since the model is then meant for new ones."""
+    if settings.group_key is not None or settings.window or needs.reads_tables_literally:
+        return roles
+    stated = match_names(settings.column_types or (), train[0].arrays).values()
+    taken = {*roles.labels, roles.weights, roles.time, *(roles.inputs or ()), *stated, *partial}
+    names = [name for name in train[0].arrays if name not in taken]
+    own = find_repeating_ids(train, names, roles.labels) if train[0].table else None
+    if not (ids := next(filter(None, peers.gather(own)), None)):
+        return roles
+    if has_validation or not may_hold_out(settings, needs):
+        return replace(roles, ids=ids)
+    warnings.append(
+        f"{ids!r} holds repeating ids, so whole groups of it are held out, and it is no input. "
+        "If the same ids come back in use, set group_key=[]."
+    )
+    return replace(roles, group=ids, ids=ids)
 
 
 def _usual_label(source: Source, names: list[str]) -> str:
@@ -272,8 +308,9 @@ def input_bundles(columns: Sequence[TableColumn], taken: Collection[str], allow_
 
 def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings, needs: DataNeeds) -> list[Bundle]:
     bundles = {}
-    if name := roles.group:
-        bundles[name] = Bundle(name, (TableColumn(name, "category", "string"),), refusal="Each row needs its group.")
+    if name := roles.group or roles.ids:
+        refusal = "" if roles.ids else "Each row needs its group."
+        bundles[name] = Bundle(name, (TableColumn(name, "category", "string"),), refusal=refusal)
     if name := roles.time:
         if (column := types[name].column).dtype == "string":
             column = TableColumn(name, "date", "float64")

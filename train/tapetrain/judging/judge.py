@@ -116,7 +116,8 @@ class Judge:
         if examples.held_out and (holdout := self.data.findings.holdout):
             return from_text(holdout.blocks)
         if examples.groups and not examples.windowed:
-            return read_groups(examples.groups, PerRow(len(examples), self.peers if examples.shards else ALONE))
+            per_row = PerRow(len(examples.groups), self.peers if examples.shards else ALONE)
+            return read_groups(examples.groups, per_row)[examples.rows(np.arange(len(examples)))]
         return None
 
 

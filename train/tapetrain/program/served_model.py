@@ -11,6 +11,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.inputs import Input
 from tapetrain.base.names import serving_name
 from tapetrain.base.runtime import keras, tf
+from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.prepared import Data
 from tapetrain.program.model_card import KnownHead, ModelCard
 from tapetrain.program.network import Network
@@ -31,7 +32,7 @@ class ServedModel:
     parts: dict[str, Network] = field(default_factory=dict)  # More signatures, by the model's attribute.
     card: ModelCard = field(default_factory=ModelCard)
     least_values: dict[str, int] = field(default_factory=dict)  # Of each input of integers, in the training data.
-    trained: str | None = None  # For model.keras: the record of the examples that it was trained on.
+    trained: Trained | None = None  # The record of the examples that it was trained on.
     quantiles: dict[str, Quantiles] = field(default_factory=dict)  # By head.
 
     def with_quantiles(self, inputs: dict[str, tf.Tensor], outputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

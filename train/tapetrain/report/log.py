@@ -58,6 +58,7 @@ class Log:
             console.verbatim(self._flagged(pairs({f"final_{name}": value for name, value in final.items()})))
         weights = f"epoch {final['epoch']}" if "epoch" in final else f"step {metrics['steps']:,}"
         rows = {"result": self._headline(final)} if final else {}
+        weights += ", refitted after the validation" if "before the refit" in metrics["scored_weights"].values() else ""
         rows |= {
             "model": f"{output.model / MODEL_VERSION} (the weights of {weights})",
             "metrics": str(output.data / METRICS_FILE),

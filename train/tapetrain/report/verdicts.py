@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.baselines.scorecard import MODEL, Scorecard
 from tapetrain.baselines.verdict import Verdict, figure, judge, subject_of
 from tapetrain.report.summary import RunSummary
@@ -18,9 +19,10 @@ def verdicts(summary: RunSummary) -> list[Verdict]:
     found = list(_on_the_run(summary))
     for name, scorecard in summary.scorecards.get(split, {}).items():
         subject = subject_of(name, len(summary.heads))
-        verdict = judge(scorecard, subject, DATA_NAMES[split])
+        was_trained_on = split == "train" or summary.may_overlap
+        verdict = judge(scorecard, subject, DATA_NAMES[split], was_trained_on)
         # Doing well on training examples is no reason for praise.
-        if verdict.tone == "bad" or not (split == "train" or summary.may_overlap):
+        if verdict.tone == "bad" or not was_trained_on:
             found.append(verdict)
         if split == "test" and (validated := summary.scorecards.get("validation", {}).get(name)):
             found += _on_the_test(subject, validated, scorecard)
@@ -54,7 +56,7 @@ def _on_the_run(summary: RunSummary) -> Iterator[Verdict]:
         yield Verdict(
             "bad",
             "The scores may include training examples, so they do not show how the model does on new ones.",
-            "allow_overlap is set. Leave it out to have such data refused.",
+            "allow_overlap is set. Without it, such examples are left out.",
         )
     if skipped := metrics["skipped_steps"]:
         detail = f"{skipped:,} of them had a loss or a gradient that was not finite."
@@ -63,17 +65,19 @@ def _on_the_run(summary: RunSummary) -> Iterator[Verdict]:
 
 def _on_the_weights(summary: RunSummary) -> Iterator[Verdict]:
     metrics = summary.metrics
+    is_fine_tuned = metrics["settings"].get("model") not in BUILT_IN_MODELS
     if metrics["final"].get("epoch") == 0:
         yield Verdict(
             "note",
-            "The exported model is the baseline that it started as.",
+            f"The exported model is the {'one' if is_fine_tuned else 'baseline'} that it started as.",
             "No epoch did better on the validation data.",
         )
     if summary.learned_from_held_out and metrics["status"] == "completed":
         yield Verdict(
             "note",
             "The forecast has also learned from the held-out rows.",
-            "They are the latest, so its linear baseline was fitted again with them, after the validation.",
+            "They are the latest, so its linear baseline was fitted again with them. The validation scores, and any "
+            "gate on them, belong to the weights before that. Test scores and evaluate use the exported ones.",
         )
 
 

@@ -54,7 +54,7 @@ def batches_of_answers(
     most = model.most_in_a_call(largest, examples.example_bytes, batch_size if isinstance(batch_size, int) else None)
     format = BatchFormat(manifest.inputs, manifest.heads)
     loader = Loader(examples, format, Order(len(examples)), Batching(len(examples), most, most))
-    every_row = range(len(examples))
+    every_row = range(len(examples.columns[0]))
     inputs = {
         name: Scanned(checked_scan(column, manifest.inputs[name].missing), every_row)
         for name, column in examples.inputs.items()
@@ -63,14 +63,15 @@ def batches_of_answers(
 
     drift = Drift(manifest.inputs)
 
-    def answer(rows: np.ndarray) -> Answer:
+    def answer(numbers: np.ndarray) -> Answer:
+        rows = examples.rows(numbers)
         request = {name: column.take(rows) for name, column in inputs.items()}
         for name, values in request.items():
             _check_fits(examples.inputs[name], rows, values, format.input_dtype(name))
         drift.add(request)
         outputs = model(request)
         masks = {name: outputs.pop(name + MASK) for name in manifest.heads if name + MASK in outputs}
-        return Answer(rows, outputs, masks, {name: column.take(rows) for name, column in labels.items()}, request)
+        return Answer(numbers, outputs, masks, {name: column.take(rows) for name, column in labels.items()}, request)
 
     with console.progress("Predicting", len(examples), "examples") as progress:
         for step in range(loader.batching.steps_per_epoch):

@@ -86,6 +86,13 @@ def predict(
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the metrics as JSON, by name.")
+@click.option(
+    "--allow-overlap",
+    is_flag=False,
+    flag_value="true",
+    metavar="[true|false]",
+    help="Also score the examples that the model was trained on. Default: they are left out.",
+)
 @click.option("--gate", multiple=True, metavar="CONDITION", help="Exit with 3 unless, say, 'f1>=0.8'. Repeatable.")
 @_taking_model_and_data
 def evaluate(model_dir: Path, path: Channel, split: str | None, threshold: Any, as_json: bool, **given: Any) -> None:

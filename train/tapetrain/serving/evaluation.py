@@ -11,6 +11,8 @@ from tapetrain.base import console, gates
 from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.baselines import kinds, verdict
+from tapetrain.checkpoints import trained_file
+from tapetrain.data.holdout.new_examples import NewExamples, find_new
 from tapetrain.metrics.scorer import Values
 from tapetrain.serving.answers import batches_of_answers, load
 from tapetrain.serving.finding_arrays import find_data
@@ -36,30 +38,39 @@ def run(
         head = manifest.heads[name]
         if head.ignored is None:  # Training had every label, and its loss cannot skip one.
             manifest.heads[name], manifest.losses = replace(head, ignored=ignored), {}
+    trained = trained_file.read_from_export(version)
+    new, may_overlap = NewExamples(), settings.allow_overlap == "true"
+    if trained and not may_overlap:
+        new = find_new(replace(examples, groups=None), trained, by_groups=False)
+    if new.note:
+        console.warn(f"{new.note}.")
+    examples = new.of(examples)
     model = load(version, manifest, with_masks=True)
     from tapetrain.serving.losses import LossSums  # Only now, as it imports TensorFlow.
 
     losses = LossSums(manifest.heads, manifest.losses)
-    trained = [name for name in model.outputs if name not in manifest.other_outputs]
-    scorer = LabelScorer(manifest.heads, trained, examples.labels, thresholds, strict=True)
+    outputs = [name for name in model.outputs if name not in manifest.other_outputs]
+    scorer = LabelScorer(manifest.heads, outputs, examples.labels, thresholds, strict=True)
     baselines = BaselineScorer(manifest.heads, kinds.read(version), examples)
     with closing(batches_of_answers(model, manifest, examples, settings.batch_size)) as batches:
         for answer in chain.from_iterable(batches):
             scorer.add(answer)
             losses.add(answer)
             baselines.add(answer)
-    values = losses.values(name_heads=len(trained) > 1) | scorer.values()
+    values = losses.values(name_heads=len(outputs) > 1) | scorer.values()
     scorecards = baselines.scorecards()
     if as_json:
         by_head = {name: scorecard.as_json() for name, scorecard in scorecards.items()}
-        print(json.dumps(values | ({"baselines": by_head} if by_head else {}), indent=2))
+        others = {"left_out": new.left_out, "baselines": by_head}
+        print(json.dumps(values | {name: value for name, value in others.items() if value}, indent=2))
     else:
         title = f"Scored {console.counted(len(examples), 'example')} of {path}{describe_thresholds(thresholds)}"
+        title += " (may include training examples)" if may_overlap else ""
         console.table(title, {name: _figure(value) for name, value in values.items()})
         for name, scorecard in scorecards.items():
             subject = verdict.subject_of(name, len(manifest.heads))
             console.table(f"{subject} beside the baselines", verdict.rows(scorecard))
-            console.say(verdict.judge(scorecard, subject, "scored").headline)
+            console.say(verdict.judge(scorecard, subject, "scored", may_overlap).headline)
     _enforce(settings.all_gates, values)
 
 

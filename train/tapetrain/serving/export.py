@@ -19,7 +19,7 @@ from tapetrain.base.inputs import by_column, column_inputs, served_names
 from tapetrain.base.job_files import KERAS_FILE, MODEL_VERSION
 from tapetrain.base.runtime import keras, tf
 from tapetrain.baselines import kinds
-from tapetrain.data.holdout import trained
+from tapetrain.checkpoints import trained_file
 from tapetrain.data.windows import Windows
 from tapetrain.kernels import cudnn, portable, tokens
 from tapetrain.program.network import Network, changes_variables
@@ -154,6 +154,8 @@ class Exporter:
                 )
             if baselines:
                 kinds.write(baselines, self._staged)
+            if self.served.trained:
+                trained_file.add_to_export(self._staged, self.served.trained)
             shutil.rmtree(self._previous, ignore_errors=True)
             with suppress(FileNotFoundError):
                 final.rename(self._previous)
@@ -237,7 +239,7 @@ class Exporter:
             self.served.model.save(partial)
             self.served.card.add_to(partial)
             if self.served.trained:
-                trained.add_to(partial, self.served.trained)
+                trained_file.add_to(partial, self.served.trained)
             job_files.sign(partial)
 
     def _save_for_fine_tuning(self) -> None:

@@ -15,6 +15,7 @@ from tapetrain.data.row_set import RowSet
 # The holdout is worked out as one byte per example. Any other value than these two holds the example out, and names
 # its block. Examples of one block may be alike, so the holdout's noise is measured between blocks.
 KEPT, GAP = 0, 255
+LEAST_KEPT = 0.55  # The share of the examples that a holdout should leave to train on.
 
 
 def held_in_blocks(hashes: np.ndarray) -> np.ndarray:

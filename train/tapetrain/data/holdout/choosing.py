@@ -11,16 +11,17 @@ from tapetrain.data.holdout import overlaps
 from tapetrain.data.holdout.assignment import GAP, KEPT, Holdout, held_in_blocks, is_held
 from tapetrain.data.holdout.strata import find_strata
 from tapetrain.data.holdout.stretches import Stretches, Timeline
-from tapetrain.data.holdout.survey import Survey
+from tapetrain.data.holdout.survey import Survey, read_labels
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.holdout.units import choose_units
-from tapetrain.data.per_row import PerRow, hashes_of, mixed, top_bits
+from tapetrain.data.per_row import PerRow, mixed, top_bits
 from tapetrain.data.series import read_groups, read_times
 from tapetrain.data.statistics import Statistics
 from tapetrain.formats.columns import Share
 
 _MOST_SORTED = 2**20  # Of more times than this, evenly spaced ones give the quantile.
 _MOST_COMPARED = 2**22  # Hashes at once.
+_FEWEST_TO_EXPECT = 10  # A class of which the holdout should get so many must not be absent from it.
 Assignment = tuple[np.ndarray, list[str]]  # Each example's split, and what the plan says of them.
 
 
@@ -35,6 +36,7 @@ class Chooser:
     fraction: float
     seed: int
     trained: Trained | None = None  # What the model has already been trained on.
+    finds_times: bool = True  # False under time_key=[].
 
     def __post_init__(self) -> None:
         self.examples, self.per_row = self.survey.examples, self.survey.per_row
@@ -46,14 +48,14 @@ class Chooser:
         examples = self.examples
         if timeline := self._timeline():
             assigned, notes = self._by_stretches(timeline)
-        elif examples.groups or examples.times:
-            assigned, notes = self._by_groups() if examples.groups else self._by_time()
+        elif found := self._by_groups() if examples.groups else self._by_time():
+            assigned, notes = found
             self._leave_out_copies(assigned)
         else:
             assigned, notes = self._by_examples()
         if self.trained and self.survey.has_copies_to_separate:
             for chunk in self.per_row.chunks():
-                assigned[chunk][is_held(assigned[chunk]) & self.trained.has(self.survey.contents[chunk])] = GAP
+                assigned[chunk][is_held(assigned[chunk]) & self.trained.may_have(self.survey.contents[chunk])] = GAP
             notes.append("none that the earlier run trained on")
         holdout = Holdout.of(assigned, notes)
         kept, held = len(holdout.kept_rows), len(holdout.held_rows)
@@ -99,23 +101,41 @@ class Chooser:
                 return np.where(late, held_in_blocks(groups), KEPT), [note]
         return self._by_units(groups, self.trained), [note]
 
-    def _by_time(self) -> Assignment:
-        assert self.examples.times
-        times, assigned = self._times(), self.per_row.zeros(np.uint8)
-        late = self._latest(times)
+    def _by_time(self) -> Assignment | None:
+        """Hold out the latest by time_key, or else by a column of dates that a table is sorted by."""
+        if self.examples.times:
+            return self._end_by(self.examples.times.key, self._times())
+        if not (found := self._sorted_dates()):
+            return None
+        assigned, notes = self._end_by(*found)
+        held, all_rows = np.bincount(self._strata[is_held(assigned)]), np.bincount(self._strata)
+        held = np.pad(held, (0, len(all_rows) - len(held)))
+        # The dates may be those on which one class after the other was loaded.
+        is_one_sided = ((held == 0) | (held == all_rows)) & (all_rows * self.fraction >= _FEWEST_TO_EXPECT)
+        fits = 0.5 * self.fraction < held.sum() / len(assigned) < 2 * self.fraction
+        return (assigned, notes) if fits and not is_one_sided.any() else None
+
+    def _sorted_dates(self) -> tuple[str, np.ndarray] | None:
+        """The name and the values of an input that rises, or falls, from row to row."""
+        examples = self.examples
+        for column in examples.inputs.values() if self.finds_times else ():
+            for place, part in enumerate(column.table_columns):
+                if part.type == "date" and _is_sorted(examples.take(column, examples.random_rows())[:, place]):
+                    chunks = ((start, np.nan_to_num(chunk[:, place])) for start, chunk in column.scan_share(Share()))
+                    return part.name, self._unshared.collected(chunks, np.float64)
+        return None
+
+    def _end_by(self, key: str, times: np.ndarray) -> Assignment:
+        late, assigned = self._latest(times), self.per_row.zeros(np.uint8)
         # Neighbours in time are alike, so a block is a tenth of the late ones.
         step = -(-len(times) // _MOST_SORTED)
         borders = np.quantile(np.append(times[::step][late[::step]], times.max()), np.arange(1, 10) / 10)
         for chunk in self.per_row.chunks():
             assigned[chunk] = np.where(late[chunk], 1 + np.searchsorted(borders, times[chunk]), KEPT)
-        return assigned, [f"the latest by {self.examples.times.key!r}"]
+        return assigned, [f"the latest by {key!r}"]
 
     def _by_stretches(self, timeline: Timeline) -> Assignment:
-        examples, labels = self.examples, self.per_row.zeros(np.uint64)
-        for column in examples.labels.values():
-            for start, chunk in column.scan_share(Share()):
-                labels[start : start + len(chunk)] += hashes_of(chunk)
-        self._unshared.added_up(labels)
+        examples, labels = self.examples, read_labels(self.examples, self.per_row)
         late = self._latest(self._times()) if examples.times else None
         facts = self.survey.contents, self._strata, labels, late
         assigned, notes = Stretches(timeline, self.per_row, *facts, self.trained, self.fraction, self.seed).choose()
@@ -124,7 +144,7 @@ class Chooser:
 
     def _by_units(self, units: np.ndarray, trained: Trained | None) -> np.ndarray:
         chunks, assigned = list(self.per_row.chunks()), self.per_row.zeros(np.uint8)
-        barred = trained.has if trained else lambda hashes: np.zeros(len(hashes), bool)
+        barred = trained.may_have if trained else lambda hashes: np.zeros(len(hashes), bool)
         facts = ((units[chunk], self._strata[chunk], barred(units[chunk])) for chunk in chunks)
         is_chosen = choose_units(facts, self.fraction, self.seed)
         for chunk in chunks:
@@ -187,3 +207,9 @@ class Chooser:
         values, counts = np.unique(times[:: -(-len(times) // _MOST_SORTED)], return_counts=True)
         shares = np.cumsum(counts[::-1])[::-1] / counts.sum()
         return times >= (values[1 + np.abs(shares[1:] - self.fraction).argmin()] if len(values) > 1 else np.inf)
+
+
+def _is_sorted(times: np.ndarray) -> bool:
+    steps = np.sign(np.diff(times[~np.isnan(times)]))
+    changes = int(np.count_nonzero(steps))
+    return changes >= 9 and abs(int(steps.sum())) >= 0.9 * changes

@@ -13,8 +13,9 @@ from tapetrain.data import sharding
 from tapetrain.data.checking import Check
 from tapetrain.data.examples import Examples, Splits
 from tapetrain.data.holdout import leaks
-from tapetrain.data.holdout.assignment import Holdout
+from tapetrain.data.holdout.assignment import LEAST_KEPT, Holdout
 from tapetrain.data.holdout.choosing import CannotSpare, Chooser
+from tapetrain.data.holdout.new_examples import NewExamples, find_new
 from tapetrain.data.holdout.survey import Survey
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.needs import DataNeeds
@@ -35,11 +36,12 @@ class Findings(BaseModel):
 
     statistics: dict[str, Statistics] = {}  # By split.
     holdout: Holdout | None = None
-    trained: str | None = None  # A `Trained` record of the training split, unless the check was quick.
-    trained_with_held_out: str | None = None  # Of both splits, for a forecast that learns from both in the end.
+    new_examples: dict[str, NewExamples] = {}  # Of the validation and test data that was given, by its fingerprint.
+    trained: Trained | None = None  # The training split, unless the check was quick.
+    trained_with_held_out: Trained | None = None  # Of both splits, for a forecast that learns from both in the end.
 
 
-def first_look(splits: Splits, check: Check, trained: str | None) -> Findings:
+def first_look(splits: Splits, check: Check, trained: Trained | None) -> Findings:
     """Check the training data and choose the holdout. `trained` records what the model was trained on before."""
     settings, needs = check.settings, check.needs
     whole = sharding.with_samples(splits["train"], check.peers, trains=True)
@@ -49,7 +51,7 @@ def first_look(splits: Splits, check: Check, trained: str | None) -> Findings:
     if check.quick and not fraction:
         leaks.refuse_labels_copied_into_inputs(whole, needs.may_read_its_labels)
         return Findings()
-    survey = Survey(whole, PerRow(len(whole), check.peers))
+    survey = Survey(whole, PerRow(len(whole), check.peers), trained.stamps if trained else None)
     # The inputs are measured later where some of them are about to be held out.
     reading = replace(check, quick=False, measure_inputs=check.measure_inputs and not fraction)
     statistics = reading.run({"train": whole}, {}, survey.add)["train"]
@@ -57,14 +59,32 @@ def first_look(splits: Splits, check: Check, trained: str | None) -> Findings:
     leaks.refuse_labels_copied_into_inputs(whole, needs.may_read_its_labels)
     for split, examples in splits.items():
         if split != "train" and settings.allow_overlap == "false":
-            leaks.refuse_scoring_on_training_data(survey, split, sharding.with_samples(examples, check.peers, False))
+            leaks.refuse_overlapping_windows(survey, split, sharding.with_samples(examples, check.peers, False))
     holdout = _holdout(survey, statistics, fraction, settings, trained) if fraction else None
     parts = holdout.split(whole) if holdout else {"train": whole}
     by_split = check.of_checked(parts, statistics) if fraction else {"train": statistics}
     findings = Findings(statistics=by_split, holdout=holdout, trained=_recorded(trained, survey, holdout))
-    if holdout and needs.holds_out_by_default and any(labels.moments for labels in statistics.labels.values()):
+    may_be_a_forecast = (whole.windowed or not whole.table) and any(it.moments for it in statistics.labels.values())
+    if holdout and needs.holds_out_by_default and may_be_a_forecast:
         findings.trained_with_held_out = _recorded(trained, survey, None)
     return findings
+
+
+def without_trained_examples(splits: Splits, findings: Findings, check: Check) -> tuple[Splits, Findings]:
+    """Leave the examples that the model trains on out of the validation and test data that was given."""
+    settings, splits, found = check.settings, dict(splits), {}
+    trained = (findings.trained_with_held_out if splits["train"].windowed else None) or findings.trained
+    for split, examples in splits.items():
+        if split == "train" or examples.held_out:
+            continue
+        new = findings.new_examples.get(examples.fingerprint)
+        if new is None and trained and settings.allow_overlap == "false":
+            new = find_new(examples, trained, by_groups=settings.group_key is not None, peers=check.peers)
+        if new:
+            splits[split], found[examples.fingerprint] = new.of(examples, check.peers), new
+        if new and new.note:
+            console.warn(f"{new.note}.")
+    return splits, findings.model_copy(update={"new_examples": found})
 
 
 def may_hold_out(settings: Settings, needs: DataNeeds) -> bool:
@@ -82,29 +102,31 @@ def held_out(examples: Examples, holdout: Holdout, peers: Peers) -> Splits:
 
 
 def _holdout(
-    survey: Survey, statistics: Statistics, fraction: float, settings: Settings, trained: str | None
+    survey: Survey, statistics: Statistics, fraction: float, settings: Settings, trained: Trained | None
 ) -> Holdout | None:
     """Choose the holdout. An automatic one is dropped unless it leaves most of the data to train on."""
     try:
-        holdout = Chooser(survey, statistics, fraction, settings.seed, Trained(trained) if trained else None).holdout()
+        holdout = Chooser(survey, statistics, fraction, settings.seed, trained, settings.time_key is None).holdout()
     except CannotSpare:
         if settings.validation_split:
             raise
         return None
-    return holdout if settings.validation_split or len(holdout.kept_rows) >= 0.55 * len(survey.examples) else None
+    return holdout if settings.validation_split or len(holdout.kept_rows) >= LEAST_KEPT * len(survey.examples) else None
 
 
-def _recorded(earlier: str | None, survey: Survey, holdout: Holdout | None) -> str:
+def _recorded(earlier: Trained | None, survey: Survey, holdout: Holdout | None) -> Trained:
     """Add this run's training examples, and their groups, to the earlier record."""
-    examples, trained, per_row = survey.examples, Trained(earlier), survey.per_row
+    examples, per_row = survey.examples, survey.per_row
     facts = [survey.contents]
     if examples.groups and not examples.windowed:
         facts.append(read_groups(examples.groups, per_row if examples.shards else PerRow(per_row.rows)))
-    for chunk in per_row.chunks():
-        kept = holdout.kept_rows.has(np.arange(chunk.start, chunk.stop)) if holdout else slice(None)
-        for hashes in facts:
-            trained.add(hashes[chunk][kept])
-    return trained.as_text()
+
+    def kept() -> Iterator[np.ndarray]:
+        for chunk in per_row.chunks():
+            is_kept = holdout.kept_rows.has(np.arange(chunk.start, chunk.stop)) if holdout else slice(None)
+            yield from (hashes[chunk][is_kept] for hashes in facts)
+
+    return (earlier or Trained()).extended(kept(), len(facts) * per_row.rows, survey.stamps, survey.chance_share)
 
 
 def _fewest_to_spare(examples: Examples) -> int:

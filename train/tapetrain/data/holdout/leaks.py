@@ -5,7 +5,6 @@ from itertools import product
 
 import numpy as np
 
-from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.survey import Survey
@@ -89,17 +88,10 @@ def refuse_the_training_files(train: Examples, split: str, examples: Examples) -
         raise _is_the_training_data(split, examples, "is the training data")
 
 
-def refuse_scoring_on_training_data(survey: Survey, split: str, examples: Examples) -> None:
-    """Look for a sample of a split's examples among the training examples."""
+def refuse_overlapping_windows(survey: Survey, split: str, examples: Examples) -> None:
+    """Look for a sample of a split's ready-cut windows inside the training windows."""
     rows = examples.first_rows() if examples.shards else examples.random_rows()
-    share = float(np.mean(survey.copies_of(examples, rows) > 0))
-    if share and not survey.repeats_by_chance:
-        # A series that repeats itself exactly will do so in new data too.
-        if share >= _MOST and survey.repeated_share < _MOST:
-            raise _is_the_training_data(split, examples, f"has {share:.0%} of its examples from the training data")
-        if share >= 0.02 and not examples.windowed:
-            console.warn(f"{share:.0%} of the {split} examples are also training examples, which flatters its metrics.")
-    if survey.repeated_share < _MOST:
-        for beginnings in survey.beginnings:
-            if len(rows) >= 20 and beginnings.share_that_overlaps(examples, rows)[0] >= _MOST:
-                raise _is_the_training_data(split, examples, "holds windows that overlap the training windows")
+    if survey.repeated_share >= _MOST or len(rows) < 20:
+        return
+    if any(beginnings.share_that_overlaps(examples, rows)[0] >= _MOST for beginnings in survey.beginnings):
+        raise _is_the_training_data(split, examples, "holds windows that overlap the training windows")

@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from tapetrain.base.console import counted
-from tapetrain.data.holdout.assignment import GAP, KEPT, held_in_blocks, is_held
+from tapetrain.data.holdout.assignment import GAP, KEPT, LEAST_KEPT, held_in_blocks, is_held
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.holdout.units import Facts, choose_units
 from tapetrain.data.labels import FEW_VALUES
 from tapetrain.data.per_row import PerRow, mixed
 
 _MOST_BLOCKS, _FEWEST_BLOCKS = 10, 3
+_FEWEST_SERIES = 5  # For some to be held out whole.
 _SURELY_TRAINED = 4  # So many windows in a row are not taken for trained ones by chance.
 
 
@@ -40,8 +41,7 @@ class Stretches:
     def choose(self) -> tuple[np.ndarray, list[str]]:
         """Give each example's split, and what the plan says of them."""
         if self._labels_name_the_series():
-            assigned = self._assigned(self._cuts(self._lengths), self._lengths, whole=self._lengths > 0)
-            return assigned, ["whole series, since each has one label"]
+            return self._whole_series(), ["whole series, since each has one label"]
         cuts = self._cuts(self._lengths) if self.is_late is None else self._first_of(self.is_late)
         cuts = np.maximum(cuts, self._untrained_from)
         too_short = cuts < self.timeline.span
@@ -53,7 +53,13 @@ class Stretches:
         if too_short.any():
             notes.append(f"{too_short.sum():,} series too short for both splits went whole to one")
         assigned = self._assigned(cuts, self._lengths, too_short)
+        gaps_are_too_wide = np.mean(assigned == KEPT) < LEAST_KEPT * min((1 - self.fraction) / 0.9, 1)
+        if gaps_are_too_wide and self.timeline.series >= _FEWEST_SERIES and not self._untrained_from.any():
+            return self._whole_series(), ["whole series, since they are too short to divide"]
         return self._with_every_class(assigned, too_short) or (assigned, notes)
+
+    def _whole_series(self) -> np.ndarray:
+        return self._assigned(self._cuts(self._lengths), self._lengths, whole=self._lengths > 0)
 
     def _with_every_class(self, ends: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, list[str]] | None:
         """Hold out several stretches of each series, if its end alone lacks some classes. None if that is no help."""
@@ -135,7 +141,7 @@ class Stretches:
         if not self.trained:
             return steps
         for chunk, series, starts in self._located():
-            known = self.trained.has(self.contents[chunk])
+            known = self.trained.may_have(self.contents[chunk])
             surely = np.convolve(known, np.ones(_SURELY_TRAINED, np.int64))[: len(series)] == _SURELY_TRAINED
             np.maximum.at(steps, series[surely], starts[surely] + self.timeline.span)
         return -(-steps // stride) * stride

@@ -7,39 +7,62 @@ from functools import cached_property
 import numpy as np
 
 from tapetrain.data.examples import Examples
-from tapetrain.data.holdout.overlaps import Beginnings
+from tapetrain.data.holdout.overlaps import LEAST_SHARE, Beginnings
+from tapetrain.data.holdout.trained import Stamps
 from tapetrain.data.per_row import PerRow, hashes_of, mixed, occurrences
-from tapetrain.formats.columns import Column
+from tapetrain.formats.columns import Column, Share
 
 _FEW_REPEATS = 0.2  # Keeping so few examples with their copies changes no score, whatever their cause.
-_CROWDED = 0.4  # The share of all possible inputs that occur.
+_SPARSE, _CROWDED = 0.01, 0.4  # Shares of all possible inputs that occur.
 _MOST_LEVELS = 200  # A column with more different fractions is a measurement, and repeats only if it is copied.
 
 
 class Survey:
-    def __init__(self, examples: Examples, per_row: PerRow) -> None:
+    def __init__(self, examples: Examples, per_row: PerRow, stamps: Stamps | None = None) -> None:
+        """A model that is fine-tuned has settled its `stamps`."""
         self.examples, self.per_row = examples, per_row
-        self.contents = per_row.zeros(np.uint64)  # Of the inputs.
+        self.stamps = _likely_stamps(examples) if stamps is None else stamps
+        self.contents = per_row.zeros(np.uint64)  # Of the inputs, without the stamps.
+        self._with_stamps = per_row.zeros(np.uint64) if self.stamps and stamps is None else None
         self.beginnings = Beginnings.of(examples, per_row)
 
     def add(self, name: str, start: int, chunk: np.ndarray) -> None:
         """Take in some examples of one input."""
-        self.contents[start : start + len(chunk)] += mixed(hashes_of(chunk), list(self.examples.inputs).index(name))
+        rows, hashes = slice(start, start + len(chunk)), _content(self.examples, name, chunk, self.stamps)
+        self.contents[rows] += hashes
+        if self._with_stamps is not None:
+            self._with_stamps[rows] += _content(self.examples, name, chunk, {}) if name in self.stamps else hashes
         for beginnings in self.beginnings:
             beginnings.add(name, start, chunk)
 
     def finish(self) -> None:
-        """Join the shares of all hosts."""
+        """Join the shares of all hosts, and settle the stamps."""
         for hashes in (self.contents, *(beginnings.hashes for beginnings in self.beginnings)):
             self.per_row.added_up(hashes)
+        if self._with_stamps is not None and not self._copies_have_their_labels():
+            self.contents, self.stamps = self.per_row.added_up(self._with_stamps), {}
+        self._with_stamps = None
 
     def chunks(self) -> Iterator[np.ndarray]:
         return (self.contents[chunk] for chunk in self.per_row.chunks())
 
-    def copies_of(self, other: Examples, rows: np.ndarray) -> np.ndarray:
-        """How many training examples have the inputs of each of these."""
-        parts = [mixed(_hashes(other, column, rows), key) for key, column in enumerate(other.inputs.values())]
-        return occurrences(np.array(parts, np.uint64).sum(axis=0), self.chunks())
+    def _copies_have_their_labels(self) -> bool:
+        """False if rows with equal contents are other examples, as those of one shop on several days are."""
+        rows, labels = self.examples.random_rows(), read_labels(self.examples, self.per_row)
+        pairs = np.sum(occurrences(self.contents[rows], self.chunks()) - 1)
+        labelled = (self.contents[chunk] + labels[chunk] for chunk in self.per_row.chunks())
+        agreeing = np.sum(occurrences(self.contents[rows] + labels[rows], labelled) - 1)
+        return bool(pairs - agreeing <= 0.1 * pairs * (1 - _chance_of_a_match(labels[rows, None])))
+
+    @cached_property
+    def chance_share(self) -> float:
+        """The share of new examples that will equal one of these by chance."""
+        if not self.repeated_share or self.repeats_by_chance or self._crowding >= _SPARSE:
+            return self.repeated_share
+        rows = self.examples.random_rows()
+        overlap = (beginnings.share_that_overlaps(self.examples, rows)[0] for beginnings in self.beginnings)
+        # A series that repeats itself exactly will do so in new data too.
+        return self.repeated_share if self.examples.windowed or max(overlap, default=0) >= LEAST_SHARE else 0.0
 
     @cached_property
     def repeated_share(self) -> float:
@@ -60,15 +83,71 @@ class Survey:
             by_head = (_hashes(examples, column, rows) for column in examples.labels.values())
             if any(np.mean(labels[repeats] != labels[firsts[kinds[repeats]]]) > _FEW_REPEATS for labels in by_head):
                 return True
-        inputs = (examples.take(column, rows[np.sort(firsts)]) for column in examples.inputs.values())
-        chance = math.prod(_chance_of_a_match(values.reshape(len(values), -1)) for values in inputs)
-        different = len(examples) * np.mean(1 / self._counts)
-        return bool(different * chance >= _CROWDED)
+        return self._crowding >= _CROWDED
+
+    @cached_property
+    def _crowding(self) -> float:
+        """The share of all possible inputs that occur."""
+        rows = self.examples.random_rows()
+        firsts = np.sort(np.unique(self.contents[rows], return_index=True)[1])
+        different = len(self.examples) * np.mean(1 / self._counts)
+        return float(different * _chance_of_equal_inputs(self.examples, rows[firsts], self.stamps))
 
     @cached_property
     def _counts(self) -> np.ndarray:
         """How often each example of a sample occurs."""
         return occurrences(self.contents[self.examples.random_rows()], self.chunks())
+
+
+def read_contents(examples: Examples, per_row: PerRow, stamps: Stamps) -> np.ndarray:
+    """A hash of each example's inputs, as a survey takes it."""
+    contents = per_row.zeros(np.uint64)
+    for name, column in examples.inputs.items():
+        for start, chunk in column.scan_share(Share()):
+            contents[start : start + len(chunk)] += _content(examples, name, chunk, stamps)
+    return per_row.added_up(contents)
+
+
+def read_labels(examples: Examples, per_row: PerRow) -> np.ndarray:
+    """A hash of each example's labels."""
+    labels = per_row.zeros(np.uint64)
+    for column in examples.labels.values():
+        for start, chunk in column.scan_share(Share()):
+            labels[start : start + len(chunk)] += hashes_of(chunk)
+    return per_row.added_up(labels) if examples.shards else labels
+
+
+def _content(examples: Examples, name: str, chunk: np.ndarray, stamps: Stamps) -> np.ndarray:
+    return mixed(hashes_of(_without(chunk, stamps.get(name))), list(examples.inputs).index(name))
+
+
+def _without(values: np.ndarray, places: list[int] | None) -> np.ndarray:
+    return np.where(np.isin(np.arange(values.shape[-1]), places), 0, values) if places else values
+
+
+def _likely_stamps(examples: Examples) -> Stamps:
+    """A table's dates and its whole numbers that never repeat, if the other columns tell its rows apart."""
+    if not examples.table or examples.windowed:
+        return {}
+    rows, stamps = examples.random_rows(), Stamps()
+    for name, column in examples.inputs.items():
+        values = examples.take(column, rows)
+        places = [
+            place
+            for place, part in enumerate(column.table_columns)
+            if part.type == "date" or (part.type == "number" and _could_be_ids(values[:, place]))
+        ]
+        stamps |= {name: places} if places else {}
+    return stamps if stamps and len(examples) * _chance_of_equal_inputs(examples, rows, stamps) < _SPARSE else {}
+
+
+def _could_be_ids(values: np.ndarray) -> bool:
+    return bool((values == np.rint(values)).all()) and len(np.unique(values)) == len(values)
+
+
+def _chance_of_equal_inputs(examples: Examples, rows: np.ndarray, stamps: Stamps) -> float:
+    inputs = (_without(examples.take(column, rows), stamps.get(name)) for name, column in examples.inputs.items())
+    return math.prod(_chance_of_a_match(values.reshape(len(values), -1)) for values in inputs)
 
 
 def _hashes(examples: Examples, column: Column, rows: np.ndarray) -> np.ndarray:

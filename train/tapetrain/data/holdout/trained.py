@@ -1,40 +1,72 @@
-"""A record of the examples and groups that a model was trained on, so that fine-tuning holds out none of them."""
+"""A record of the examples and groups that a model was trained on, so that no later score counts them as new.
 
-import zipfile
-from contextlib import suppress
-from pathlib import Path
+It is a stored format. It keeps the first 40 bits of each hash, which takes two to four bytes, and so mistakes one new
+example in a million for a trained one after a million examples, and one in 500 at the limit of 2**31.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
+from pydantic import BaseModel
 
 from tapetrain.data.holdout.assignment import as_text, from_text
-from tapetrain.data.per_row import top_bits
+from tapetrain.data.per_row import PerRow, top_bits
 
-BITS = 22  # A stored format.
-_MEMBER = "tapetrain-trained.txt"  # Of model.keras. Keras passes over members that it does not know.
+BITS = 40
+Stamps = dict[str, list[int]]  # By input: the places of its columns that do not tell a copy from its original.
 
 
-class Trained:
-    """A Bloom filter of the examples trained on. It has false positives, but no false negatives."""
+class HashSet(BaseModel):
+    bits: int = BITS
+    count: int = 0
+    steps: list[str] = []  # From each sorted value to the next, in chunks. A chunk has all first bytes, and so on.
 
-    def __init__(self, text: str | None = None) -> None:
-        self._bits = np.unpackbits(from_text(text)).astype(bool) if text else np.zeros(2**BITS, bool)
+    @classmethod
+    def of(cls, chunks: Iterable[np.ndarray], most: int, bits: int = BITS) -> "HashSet":
+        """The chunks hold at most `most` values of so many bits."""
+        values, count = PerRow(most).zeros(np.int64), 0
+        for chunk in chunks:
+            values[count : count + len(chunk)] = chunk
+            count += len(chunk)
+        values[:count].sort()
+        found, last = cls(bits=bits), -1
+        for part in PerRow(count).chunks():
+            steps, last = np.diff(values[part], prepend=last), values[part][-1]
+            steps = steps[steps > 0].astype("<i8")
+            found.steps.append(as_text(steps.view(np.uint8).reshape(-1, 8).T[:6]))
+            found.count += len(steps)
+        return found
 
-    def add(self, hashes: np.ndarray) -> None:
-        self._bits[top_bits(hashes, BITS)] = True
+    @cached_property
+    def values(self) -> np.ndarray:
+        values, count, last = PerRow(self.count).zeros(np.int64), 0, -1
+        for text in self.steps:
+            planes = from_text(text).reshape(6, -1)
+            steps = np.ascontiguousarray(np.pad(planes, ((0, 2), (0, 0))).T).view("<i8").ravel()
+            values[count : count + len(steps)] = last + np.cumsum(steps)
+            count, last = count + len(steps), last + steps.sum()
+        return values
 
     def has(self, hashes: np.ndarray) -> np.ndarray:
-        return self._bits[top_bits(hashes, BITS)]
-
-    def as_text(self) -> str:
-        return as_text(np.packbits(self._bits))
-
-
-def add_to(keras_file: Path, record: str) -> None:
-    with zipfile.ZipFile(keras_file, "a") as archive:
-        archive.writestr(_MEMBER, record)
+        wanted, found = top_bits(hashes, self.bits), np.zeros(len(hashes), bool)
+        if self.count:
+            order = np.argsort(wanted)  # A search in order is several times faster.
+            found[order] = self.values[np.searchsorted(self.values, wanted[order]) % self.count] == wanted[order]
+        return found
 
 
-def read_from(keras_file: Path) -> str | None:
-    with suppress(KeyError, zipfile.BadZipFile), zipfile.ZipFile(keras_file) as archive:
-        return archive.read(_MEMBER).decode()
-    return None
+class Trained(BaseModel):
+    hashes: HashSet = HashSet()
+    coarse: HashSet = HashSet()  # Shorter hashes. They keep examples out of a holdout, but prove no copy.
+    stamps: Stamps = {}
+    chance_share: float = 0.0  # The share of new examples that equal a training example by chance.
+
+    def may_have(self, hashes: np.ndarray) -> np.ndarray:
+        return self.hashes.has(hashes) | self.coarse.has(hashes)
+
+    def extended(self, chunks: Iterable[np.ndarray], most: int, stamps: Stamps, chance_share: float) -> "Trained":
+        values = chain([self.hashes.values], (top_bits(chunk, BITS) for chunk in chunks))
+        hashes = HashSet.of(values, self.hashes.count + most)
+        return Trained(hashes=hashes, coarse=self.coarse, stamps=stamps, chance_share=chance_share)

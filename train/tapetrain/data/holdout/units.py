@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tapetrain.data.holdout.trained import BITS
 from tapetrain.data.order import derive, permute
 from tapetrain.data.per_row import top_bits
+
+_BITS = 22
 
 Facts = tuple[np.ndarray, np.ndarray, np.ndarray]  # Some examples' units as hashes, their strata, and which are barred.
 
@@ -16,17 +17,17 @@ def choose_units(chunks: Iterable[Facts], fraction: float, seed: int) -> Callabl
 
     Units whose hashes begin alike count as one. That bounds the memory, and keeps every unit whole.
     """
-    sizes, commonness = np.zeros(2**BITS, np.int32), np.zeros(2**BITS, np.int32)
-    barred = np.zeros(2**BITS, bool)
+    sizes, commonness = np.zeros(2**_BITS, np.int32), np.zeros(2**_BITS, np.int32)
+    barred = np.zeros(2**_BITS, bool)
     for hashes, strata, trained in chunks:
-        units = top_bits(hashes, BITS)
+        units = top_bits(hashes, _BITS)
         np.add.at(sizes, units, np.int32(1))
         np.minimum.at(commonness, units, strata - np.int32(2**30))  # Below the zeros that the table starts with.
         barred[units[trained]] = True
     units = np.flatnonzero(sizes)
-    held = np.zeros(2**BITS, bool)
+    held = np.zeros(2**_BITS, bool)
     held[units[_held(units, sizes[units], commonness[units], barred[units], fraction, seed)]] = True
-    return lambda hashes: held[top_bits(hashes, BITS)]
+    return lambda hashes: held[top_bits(hashes, _BITS)]
 
 
 def _held(
@@ -39,7 +40,7 @@ def _held(
     is_huge = sizes > 2 * np.maximum(fraction * totals, 1)[strata]
     wanted = np.diff(np.rint(fraction * np.cumsum(np.bincount(strata, sizes * ~is_huge))), prepend=0)
     lateness = np.where(barred, 2, is_huge)
-    order = np.argsort((strata * 4 + lateness) << BITS | permute(units, 2**BITS, derive(seed, "holdout")))
+    order = np.argsort((strata * 4 + lateness) << _BITS | permute(units, 2**_BITS, derive(seed, "holdout")))
     strata, sizes = strata[order], sizes[order]
     before = np.cumsum(sizes) - sizes - (np.cumsum(totals) - totals)[strata]
     taken = before + sizes / 2 <= wanted[strata]

@@ -27,7 +27,7 @@ _FEW = 20  # With fewer values than this in the first rows, a column is read on.
 _NEARLY_ALL = 0.8
 _MAY_BE_CLASSES = ("None", "none", "nil")
 _INDEX = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|index|rownames|row ?_?(number|num|no)", re.IGNORECASE)
-_ID = re.compile(r"(?i:(.*[^a-z])?(id|uuid|guid|key))|.*[a-z](Id|ID)|(?i:id[^a-z].*|(customer|user|row|order)id)")
+ID_NAME = re.compile(r"(?i:(.*[^a-z])?(id|uuid|guid|key))|.*[a-z](Id|ID)|(?i:id[^a-z].*|(customer|user|row|order)id)")
 
 
 class Typed(BaseModel):
@@ -52,7 +52,7 @@ def find_types(
     present = {name: with_nulls(text).drop_null() for name, text in samples.items()}
     shares = {name: 1 - len(present[name]) / rows for name in names}
     if rows == _row_limit(names):
-        later = _first_values(sources, [name for name in names if len(present[name]) < _FEW])
+        later = _sparse_values(sources, [name for name in names if len(present[name]) < _FEW])
         samples, present = samples | later, present | later
     found = {}
     for name in names:
@@ -139,7 +139,12 @@ def _first_rows(
     return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}, stored, rows, marks
 
 
-def _first_values(sources: Sequence[Source], names: list[str]) -> Cells:
+def first_values(sources: Sequence[Source], names: Sequence[str]) -> Cells:
+    """The first rows of these columns as text, with nulls for missing values."""
+    return {name: with_nulls(text) for name, text in _first_rows(sources, names)[0].items()}
+
+
+def _sparse_values(sources: Sequence[Source], names: list[str]) -> Cells:
     """Read on until each of these sparse columns has shown a few values."""
     found = {name: pa.array([], pa.string()) for name in names}
     with closing(_batches(sources if names else (), names)) as batches:  # type: ignore[type-var]
@@ -180,7 +185,7 @@ def _typed(name: str, sample: pa.Array, present: pa.Array, stored: pa.DataType, 
         )
         typed.twins = next(twins, [])
         all_differ = len(words) == len(present) > 1
-        if all_differ and (_ID.fullmatch(name) or (type == "category" and 2 * len(present) > len(sample) >= _FEW)):
+        if all_differ and (ID_NAME.fullmatch(name) or (type == "category" and 2 * len(present) > len(sample) >= _FEW)):
             typed.useless = "a unique id"
     else:
         typed = Typed(column=TableColumn(name, "date", "float64"))
@@ -238,7 +243,7 @@ def _numbers(name: str, present: pa.Array) -> Typed:
         is_gapless = (np.diff(values) == 1).all() or (values.min() in (0, 1) and np.ptp(values) == len(values) - 1)
         if counts_rows and is_gapless:
             typed.useless = "row numbers"
-        elif _ID.fullmatch(name) or (np.abs(values).max() > 2**53 and np.ptp(values) > size / 2):
+        elif ID_NAME.fullmatch(name) or (np.abs(values).max() > 2**53 and np.ptp(values) > size / 2):
             typed.useless = "a unique id"
     return typed
 

@@ -1,0 +1,76 @@
+"""Of data that the user gives to be scored, keep only the examples that are new to the model."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from pydantic import BaseModel
+
+from tapetrain.base import console
+from tapetrain.base.errors import InputError
+from tapetrain.base.peers import ALONE, Peers
+from tapetrain.data import sharding
+from tapetrain.data.examples import Examples
+from tapetrain.data.holdout.assignment import as_text, from_text
+from tapetrain.data.holdout.survey import read_contents
+from tapetrain.data.holdout.trained import Trained
+from tapetrain.data.per_row import PerRow
+from tapetrain.data.row_set import RowSet
+from tapetrain.data.series import read_groups
+
+_FEWEST = 20
+
+
+class NewExamples(BaseModel):
+    kept: str | None = None  # A bit for each example, as text. None if all are new.
+    left_out: int = 0
+    note: str = ""
+
+    def of(self, examples: Examples, peers: Peers = ALONE) -> Examples:
+        if self.kept is None:
+            return examples
+        return sharding.with_shards(replace(examples, subset=RowSet(from_text(self.kept))), peers)
+
+
+def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers = ALONE) -> NewExamples:
+    """Leave out the copies of training examples, and with `by_groups` the examples of a group that was trained on."""
+    if not trained.hashes.count:
+        return NewExamples()
+    per_row = PerRow(len(examples), peers if examples.shards else ALONE)
+    with console.progress("Looking for training examples"):
+        is_old = _among(trained, read_contents(examples, per_row, trained.stamps), per_row)
+    if not _is_beyond_chance(float(is_old.mean()), trained.chance_share, len(examples)):
+        is_old[:] = False
+    causes = ["are copies of training examples"] if is_old.any() else []
+    if examples.groups and not examples.windowed:
+        shares_a_group = _among(trained, read_groups(examples.groups, per_row), per_row) & ~is_old
+        if shares_a_group.any() and by_groups:
+            is_old |= shares_a_group
+            causes.append(f"share their {examples.groups.key!r} with training examples")
+        elif shares_a_group.any():
+            console.warn(
+                f"{shares_a_group.mean():.0%} of the examples in {examples.files[0].path} share their "
+                f"{examples.groups.key!r} with training examples. To score only new ones, name it in group_key. "
+                "If the same ones come back in use, set group_key=[]."
+            )
+    if not (left_out := int(is_old.sum())):
+        return NewExamples()
+    found = f"{left_out:,} of the {len(examples):,} examples in {examples.files[0].path} {', or '.join(causes)}"
+    if len(examples) - left_out < min(_FEWEST, len(examples) / 2):
+        raise InputError(
+            f"{found}, which leaves too few to score. Give examples that the model was not trained on. "
+            "To score these anyway, set allow_overlap=true."
+        )
+    kept = as_text(np.packbits(~is_old, bitorder="little"))
+    return NewExamples(kept=kept, left_out=left_out, note=f"{found}, and are left out of the scores")
+
+
+def _among(trained: Trained, hashes: np.ndarray, per_row: PerRow) -> np.ndarray:
+    return np.concatenate([trained.hashes.has(hashes[chunk]) for chunk in per_row.chunks()])
+
+
+def _is_beyond_chance(share: float, by_chance: float, count: int) -> bool:
+    """Where few inputs are possible, new examples equal training examples too, and must be scored."""
+    if not by_chance:
+        return True
+    return by_chance < 0.5 and share > by_chance + 0.1 + 3 * math.sqrt(by_chance / count)
