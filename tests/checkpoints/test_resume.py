@@ -219,7 +219,7 @@ def test_old_checkpoints_go_unless_they_are_being_uploaded(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path):
     saved(tmp_path, 1)
-    Path("checkpoint-00000002.json").write_text(json.dumps({"format_version": 4}))
+    Path("checkpoint-00000002.json").write_text(json.dumps({"format_version": 5}))
     with pytest.raises(InputError, match="later release"):
         folder_at(tmp_path).newest()
 

@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import command, fit, objects, prepared, save, started, table
 from tapetrain import InputError
 from tapetrain.base.channels import Channels, as_channel
+from tapetrain.checkpoints import trained_file
 from tapetrain.checkpoints.migrations import version_2
-from tapetrain.data.holdout import trained
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.prepared import open_data
 from tapetrain.settings import parse_settings
@@ -212,7 +212,7 @@ def test_fine_tuning_holds_out_nothing_that_an_earlier_run_trained_on(first_spli
 
 def test_fine_tuning_on_nothing_new_cannot_validate():
     fit("mlp", table(), model_units=2, output="first")
-    assert trained.read_from(Path("first/model/model.keras"))
+    assert trained_file.read_from(Path("first/model/model.keras"))
     with pytest.raises(InputError, match="none may be held out that the model has been trained on"):
         started("first", table(), validation_split=0.2)
 
@@ -251,7 +251,8 @@ def test_scoring_on_the_training_data_is_refused(split, how):
         "a.npz", **{key: values[order[:90] if how == "overlapping" else ...] for key, values in arrays.items()}
     )
     other = save("b.npz", X=arrays["X"][rows].astype(np.float64), y=arrays["y"][rows])
-    with pytest.raises(InputError, match=f"The {split} data in .* training .* set validation_split"):
+    cause = f"The {split} data in .* training" if how in ("path", "overlapping") else "b.npz are copies of training"
+    with pytest.raises(InputError, match=f"{cause} .* allow_overlap=true"):
         prepared(train, **{split: train if how == "path" else other})
 
 

@@ -113,8 +113,8 @@ def test_each_head_learns_and_is_scored_on_the_rows_that_have_its_label(capsys):
 
 
 def test_evaluate_scores_each_head_though_training_had_every_label(capsys):
-    frame = partly_labelled()
-    fit("mlp", written(frame.dropna().to_csv(index=False)), label_keys="size,kind,ill")
+    frame = partly_labelled(seed=1)
+    fit("mlp", written(partly_labelled().dropna().to_csv(index=False)), label_keys="size,kind,ill")
     capsys.readouterr()
     assert command("evaluate", "out", written(frame.to_csv(index=False), "gaps.csv"), "--json") == 0
     baselines = json.loads(capsys.readouterr().out)["baselines"]

@@ -281,12 +281,12 @@ def test_a_threshold_that_cannot_apply_is_refused(one_head, capsys):
     ],
 )
 def test_evaluate_fails_where_predict_would_only_warn(many_heads, capsys, labels, words):
-    assert command("evaluate", many_heads, save("new.npz", X=rows(9)["X"], **labels)) == 2
+    assert command("evaluate", many_heads, save("new.npz", X=rows(9, seed=77)["X"], **labels)) == 2
     assert words in capsys.readouterr().err
 
 
 def test_evaluate_scores_the_heads_that_have_labels_and_names_the_others(many_heads, capsys):
-    assert command("evaluate", many_heads, save("new.npz", X=rows(9)["X"], **{"is ill": ["no"] * 9})) == 0
+    assert command("evaluate", many_heads, save("new.npz", X=rows(9, seed=77)["X"], **{"is ill": ["no"] * 9})) == 0
     out, err = capsys.readouterr()
     assert "no array 'grade', 'tags', 'hot', 'size'" in err
     assert re.search(r"Scored 9 examples.*is_ill_roc_auc +undefined", out, re.DOTALL)
