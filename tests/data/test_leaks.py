@@ -161,7 +161,8 @@ def test_fine_tuning_keeps_the_recipe_and_exports_the_starting_weights_if_no_epo
     fit(None, saved(frame[:600]), label_keys="late", model_units=8, epochs=5, output="old")
     run = started("old", saved(frame, "grown.csv"), epochs=None)
     assert (run.settings.optimizer, len(run.data.splits["validation"])) == ("adamw", 90) and run.settings.patience
-    result = fit("old", "grown.csv", optimizer="adam", lr=1.0, output="new")
+    mislabelled = saved(frame[:700].assign(late=1 - frame.late), "wrong.csv")
+    result = fit("old", mislabelled, validation=saved(frame[700:], "right.csv"), epochs=3, lr=0.05, output="new")
     assert result["final"]["epoch"] == 0
     assert any("the one that it started as" in verdict["headline"] for verdict in result["verdicts"])
     for name in ("old", "new"):
