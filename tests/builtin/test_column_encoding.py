@@ -13,9 +13,9 @@ from tapetrain.builtin import column_encoding
 def test_the_encoding_is_what_numpy_gives():
     frame = customers(200)
     data = prepared(frame, label_keys="churn", input_keys="fee,meter,since,plan,vip,note", column_types="vip=category")
-    columns = column_encoding.input_layers(data.inputs, data.column_statistics)
+    columns = column_encoding.input_layers(data)
     encoded = column_encoding.encode(columns)
-    outputs = [*encoded[:5], encoded.categories.values, encoded.words[0].values]
+    outputs = [*encoded[:5], encoded.categories.values, encoded.text.words[0]]
     model = keras.Model([some.tensor for some in columns], outputs)
     model = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model))
     day = pd.Timestamp("2023-03-02").timestamp()
@@ -42,8 +42,9 @@ def test_the_encoding_is_what_numpy_gives():
     # What is unseen in a column shares one index, even if another column knows it. All else has its own.
     assert (categories[2, 0], categories[1, 1]) == (categories[3, 0], categories[2, 1])
     assert len(np.unique(categories)) == 6 and categories.max() < encoded.categories.size
-    good, bad = (2 + data.column_statistics["texts"][0].vocabulary.index(word) for word in ("good", "bad"))
-    assert words[:, :3].tolist() == [[good, bad, 0], [0, 0, 0], [bad, 1, 0], [good, 0, 0]]
+    # The first text shares a word with the third, and with the fourth also its being the first word.
+    assert np.count_nonzero(words[1]) == 0 and np.count_nonzero(words[0] * words[2]) == 1
+    assert np.count_nonzero(words[0] * words[3]) == 2 and np.count_nonzero(words[2] * words[3]) == 0
 
 
 @pytest.mark.usefixtures("equal_bits")

@@ -161,22 +161,21 @@ def gathered(
     at_once: int = sample.BATCH_BYTES,
 ) -> sample.Arrays:
     """The sample that a head is fitted on: what `keep` gives, and the `cells` of any text."""
+    format = format_of(data, head)
     if not text:
-        return sample.gathered(examples, format_of(data, head), most, data.peers, keep, at_once)
+        return sample.gathered(examples, format, most, data.peers, keep, at_once)
 
     def with_cells(batch: Batch[np.ndarray]) -> sample.Arrays:
         return keep(batch) | {"cells": text.cells(batch.inputs)}
 
     most = min(most, text.most_examples)
-    return sample.gathered(
-        examples, format_of(data, head), most, data.peers, with_cells, at_once, tfidf.MOST_READ_BYTES
-    )
+    return sample.gathered(examples, format, most, data.peers, with_cells, at_once, tfidf.MOST_READ_BYTES)
 
 
 def fit_head(
     head: Head, x: np.ndarray, found: sample.Arrays, text: tfidf.TfIdf | None, class_weight: object, in_order: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a head's values or logits on the features `x`, and then on those of any `text`. Return the kernel and the bias.
+    """Fit a head's values or logits on the features `x` and those of any `text`. Return the kernel and the bias.
 
     `found` has the examples' targets, weights and cells of text.
     `class_weight` is the head's value of that setting. A regression ignores it, since "balanced" goes to every head.

@@ -18,6 +18,7 @@ from tapetrain.data.prepared import Data
 
 MOST_FLAGS = 400  # For the commonest categories or tokens.
 CATEGORY_WIDTH, TEXT_WIDTH = 8, 16
+CHARACTERS = "characters_of_text_"  # With the column's place, the name of the layer that splits its cells.
 _CLIP = 4.0
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
@@ -248,7 +249,7 @@ def _text(texts: Columns) -> Text:
     words, runs, is_empty = [], [], []
     for place, length in enumerate(texts.weighting.lengths):
         cells = ops.reshape(texts.tensor[..., place], (-1, 1))
-        numbers = layers.TextVectorization(**options, output_sequence_length=length)(cells)
+        numbers = layers.TextVectorization(**options, output_sequence_length=length, name=f"{CHARACTERS}{place}")(cells)
         characters = ops.take(np.append([0, 0], codes), numbers)  # The first two are for padding and for unknown ones.
         is_empty.append(ops.cast(ops.equal(numbers[..., :1], 0), "float32"))
         of_words, of_runs = texts.weighting.bags(place)

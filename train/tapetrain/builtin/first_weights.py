@@ -14,7 +14,7 @@ from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import keras, tf
 from tapetrain.baselines import features, fitting
 from tapetrain.baselines.kinds import filled
-from tapetrain.builtin import blending, forecaster, last_layers, random_kernels
+from tapetrain.builtin import blending, column_encoding, forecaster, last_layers, random_kernels
 from tapetrain.builtin.family import BaselineInputs
 from tapetrain.data import sample
 from tapetrain.data.examples import Examples
@@ -44,6 +44,8 @@ class FirstWeights(Solver):
             parts = list(self._forecasted.values())
             targets = sum(len(part.mean) for part in parts)
             self.least_gain = min(0.7 / math.sqrt(len(validation) * math.sqrt(targets / parts[0].ahead)), 0.5)
+        elif self._layer(f"{column_encoding.CHARACTERS}0") and (validation := self.data.splits.get("validation")):
+            self.least_gain = 0.5 / math.sqrt(len(validation))  # The baseline of text is as hard to beat.
 
     def solve(self, settings: Settings) -> list[np.ndarray] | None:
         """Give the model the weights to train from, and return those with which it is the baseline alone."""
