@@ -1,6 +1,7 @@
 """A head's last layers, from a network's features to its output. Their names end as `first_weights` expects."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Shape
 from tapetrain.baselines.fitting import ACTIVATIONS, has_a_linear_baseline
+from tapetrain.builtin.column_encoding import joined
 from tapetrain.builtin.family import BaselineInputs, Features, layers, ops
 
 Scale = tuple[np.ndarray, np.ndarray] | None  # A regression's mean and spread.
@@ -64,7 +66,10 @@ def _size(head: Head, positions: Shape) -> int:
 
 def _baseline(baseline: BaselineInputs, head: Head) -> Any:
     fixed = {"kernel_initializer": "zeros", "trainable": False}
-    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(baseline.values)
+    parts = [baseline.values]
+    if baseline.text:
+        parts += chain.from_iterable(zip(baseline.text.words, baseline.text.runs, strict=True))
+    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(joined(parts))
 
 
 def _averaged(members: Any, head: Head) -> Any:

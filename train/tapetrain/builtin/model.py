@@ -43,7 +43,7 @@ def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
         if facts.kind == "columns" and (not data.train.table or data.train.windowed):
             raise InputError("model_reads=columns is for a table with no window. Leave it out.")
         if data.train.table:
-            x, facts = _read_table(data, inputs, known, facts, settings)
+            x, facts = _read_table(column_encoding.columns_of(data, inputs, heads), known, facts, settings)
         else:
             x, facts = _read_array(data, inputs[name], facts)
         branches.append(family(facts, settings.params))
@@ -52,16 +52,16 @@ def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
 
 
 def _input_layers(data: Data) -> dict[str, Any]:
-    if data.train.table:
-        return {it.tensor.name: it.tensor for it in column_encoding.input_layers(data.inputs, data.column_statistics)}
-    return {name: layers.Input(it.shape, dtype="float32", name=name) for name, it in data.inputs.items()}
+    return {
+        name: layers.Input(described.shape, dtype=described.dtype if described.columns else "float32", name=name)
+        for name, described in data.inputs.items()
+    }
 
 
 def _read_table(
-    data: Data, inputs: Mapping[str, Any], known: Known | None, facts: InputFacts, settings: Settings
+    columns: list[Columns], known: Known | None, facts: InputFacts, settings: Settings
 ) -> tuple[Any, InputFacts]:
     """Give what the model's family reads of its inputs, and the facts about that."""
-    columns = [Columns(inputs[name], it, data.column_statistics[name]) for name, it in data.past_inputs.items()]
     if facts.kind == "columns":
         return column_encoding.encode(columns), facts
     x, statistics = column_encoding.as_one_array(columns)
