@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 import accuracy_peers as peers
-from accuracy_data import KINDS_OF_SERIES, SERIES, TABLES, Part, data_sets, short_series, table
+from accuracy_data import KINDS_OF_SERIES, SERIES, TABLES, Part, data_sets, riders, short_series, table
 
 SEEDS = range(int(os.environ.get("SEEDS", 3)))
 
@@ -91,6 +91,17 @@ def on_short_series() -> None:
     print(f"Short series: geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.3f}")
 
 
+def on_known_inputs() -> None:
+    """A week from four, with the holidays known in advance. The test part is the last two years."""
+    rows, window, horizon = riders(), 28, 7
+    parts = {"train": rows[:-730], "test": rows[-730 - window :]}
+    flags = ("--label-keys", "riders", "--window", window, "--horizon", horizon, "--future-keys", "holiday")
+    scores, seconds = zip(*(job(seed, *flags, **parts) for seed in SEEDS), strict=True)
+    others = peers.errors_with_known_inputs(*parts.values(), window, horizon)
+    beside = "".join(f", {name} {error:.4g}" for name, error in others.items())
+    show("riders", "squared error", [found["rmse"] ** 2 for found in scores], list(seconds), beside)
+
+
 def on_arrays(name: str, train: Part, test: Part) -> float:
     scores, seconds = zip(*(job(seed, train=train, test=test) for seed in SEEDS), strict=True)
     others = peers.scikit_learn(train, test, "accuracy" not in scores[0]) if train[0].ndim == 2 else {}
@@ -110,6 +121,8 @@ def main(folder: str, *names: str) -> None:
         on_etth1(path)
     if is_wanted("short_series"):
         on_short_series()
+    if is_wanted("riders"):
+        on_known_inputs()
     accuracies = {name: on_arrays(name, *parts) for name, parts in data_sets(Path(folder)) if is_wanted(name)}
     if accuracies.keys() >= set(SERIES):
         print(f"The mean of the four series: {fmean(accuracies[name] for name in SERIES):.4g}")

@@ -43,6 +43,27 @@ def forecast_errors(train: np.ndarray, test: np.ndarray, window: int, horizon: i
     return {name: float(np.mean(np.square(values - future))) for name, values in forecasts.items()}
 
 
+def errors_with_known_inputs(train: pd.DataFrame, test: pd.DataFrame, window: int, horizon: int) -> dict[str, float]:
+    """Mean squared errors of a model for each step, on the window less its mean, its holidays and that step's date."""
+
+    def examples(rows: pd.DataFrame, step: int) -> tuple[np.ndarray, np.ndarray]:
+        values, holidays = (sliding_window_view(part, window + horizon) for part in (rows.riders, rows.holiday != ""))
+        level, ahead = values[:, :window].mean(axis=1, keepdims=True), rows[window + step :][: len(values)]
+        names = ahead.holiday.to_numpy()[:, None] == train.holiday.unique().astype(object)
+        dates = np.column_stack([np.eye(7)[ahead.day.dt.day_of_week], ahead.day.dt.day_of_year / 365])
+        return np.hstack([values[:, :window] - level, holidays, names, dates]), values[:, window + step] - level[:, 0]
+
+    models = {
+        "ridge": linear_model.RidgeCV(np.logspace(-3, 4, 8)),
+        "LightGBM": lightgbm.LGBMRegressor(n_estimators=300, learning_rate=0.05, verbose=-1, n_jobs=1),
+    }
+    parts = [(examples(train, step), examples(test, step)) for step in range(horizon)]
+    return {
+        name: float(np.mean([np.square(model.fit(*fitted).predict(x) - y) for fitted, (x, y) in parts]))
+        for name, model in models.items()
+    }
+
+
 def scikit_learn(train: Part, test: Part, regression: bool) -> dict[str, float]:
     """The better of its default linear model and its default forest, for each metric."""
     x, y = test

@@ -45,7 +45,7 @@ def test_a_series_that_is_all_gaps_is_refused_with_the_way_out():
         prepared({"X": time * 1.0, "t": time}, time_key="t", **JOB)
 
 
-@pytest.mark.parametrize("spacing", ["15min", "D", "B", "W", "MS", "ME", "QS", "YE", "bh"])
+@pytest.mark.parametrize("spacing", ["15min", "D", "B", "W", "MS", "ME", "QS", "YE", "bh", "BME", "BMS", "SMS", "SME"])
 def test_a_calendar_has_no_gap_at_a_weekend_or_a_short_month_and_goes_on_as_pandas_does(spacing):
     times = seconds(pd.date_range("2001-01-01", periods=212, freq=spacing))
     calendar = Calendar.of(times[:200], np.array([0]), of_dates=True)
@@ -71,7 +71,8 @@ def test_predict_gives_each_series_dated_future_whatever_the_stride():
     found = pd.read_csv("p.csv", parse_dates=["day"]).sort_values(["shop", "step"])
     assert list(found) == ["shop", "day", "step", "y", "y_quantiles_0.1", "y_quantiles_0.9"]
     assert found.day.tolist() == [*days[80:83], *days[75:78]]
-    expected = serve(y=np.float32([shop.y[-10:] for shop in shops]))
+    calendar = seconds([days[70:83], days[65:78]])
+    expected = serve(y=np.float32([shop.y[-10:] for shop in shops]), day=calendar)
     np.testing.assert_allclose(found.y, expected["y"].ravel(), rtol=1e-5)
     np.testing.assert_allclose(found["y_quantiles_0.9"], expected["y_quantiles"][..., 1].ravel(), rtol=1e-5)
     assert command("predict", "out", "sales.csv", "--output", "p.csv", "--every-window") == 0

@@ -13,6 +13,7 @@ from tapetrain import InputError
 from tapetrain.base.inputs import Input, served_names
 from tapetrain.base.runtime import keras, tf
 from tapetrain.base.schema import TableColumn
+from tapetrain.data.windows import Windows
 from tapetrain.serving.finding_arrays import find_data
 from tapetrain.serving.manifest import Manifest, find_version
 from tapetrain.serving.served import Served
@@ -173,8 +174,11 @@ def test_a_csv_with_no_header_may_lack_its_label():
 def test_a_window_is_lists_by_column_or_a_list_of_rows():
     inputs = {"numbers": Input((2, 2), "float32", tuple(TableColumn(name, "number", "float32") for name in "ab"))}
 
+    manifest = Manifest(inputs=inputs, heads={}, keys={}, windows=Windows(2))
+
     def arrays(example):
-        return decode(Invocation(json.dumps({"instances": [example]}).encode(), JSON, JSON, False), inputs).arrays
+        invocation = Invocation(json.dumps({"instances": [example]}).encode(), JSON, JSON, False)
+        return decode(invocation, inputs, series=manifest).arrays
 
     for example in ({"b": [2, 4], "a": [1, 3]}, [{"a": 1, "b": 2}, {"b": 4, "a": 3}]):
         assert arrays(example)["numbers"].tolist() == [[[1, 2], [3, 4]]]
