@@ -45,7 +45,9 @@ def test_a_series_that_is_all_gaps_is_refused_with_the_way_out():
         prepared({"X": time * 1.0, "t": time}, time_key="t", **JOB)
 
 
-@pytest.mark.parametrize("spacing", ["15min", "D", "B", "W", "MS", "ME", "QS", "YE", "bh", "BME", "BMS", "SMS", "SME"])
+@pytest.mark.parametrize(
+    "spacing", ["15min", "D", "B", "W", "MS", "ME", "QS", "YE", "bh", "BME", "BMS", "SMS", "SME", "30D", "13W"]
+)
 def test_a_calendar_has_no_gap_at_a_weekend_or_a_short_month_and_goes_on_as_pandas_does(spacing):
     times = seconds(pd.date_range("2001-01-01", periods=212, freq=spacing))
     calendar = Calendar.of(times[:200], np.array([0]), of_dates=True)

@@ -11,6 +11,7 @@ import numpy as np
 from tapetrain.baselines import forecasts
 
 _SWEEPS, _FOLDS = 2, 8
+_MOST_STEPS = 96  # Of the forecast that serves only to fit the effects.
 _PENALTIES = np.logspace(-6, 1, 8)  # As shares of the features' mean square.
 _EVIDENCE = 3.0  # In standard errors.
 
@@ -32,10 +33,9 @@ def fit(
     steps, level = past.shape[1], past.mean(axis=1, keepdims=True)
     kernel = _given(past, future, groups, is_named, forecasts.repeating(steps, future.shape[1], 1))
     rest = np.concatenate([past, future], axis=1) - of(np.concatenate(groups, axis=-1), level, kernel)
-    before, after = np.split(rest, [steps], axis=1)
-    return _given(
-        past, future, groups, is_named, forecasts.fit(before, after, forecasts.find_season(before, after), zero)[0]
-    )
+    before, after = np.split(rest[:, max(steps - _MOST_STEPS, 0) :], [-future.shape[1]], axis=1)
+    forecast = forecasts.fit(before, after, forecasts.find_season(before, after), zero)[0]
+    return _given(past, future, groups, is_named, np.pad(forecast, [(steps - len(forecast), 0), (0, 0)]))
 
 
 def _given(

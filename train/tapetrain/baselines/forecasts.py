@@ -64,12 +64,12 @@ def fit(past: np.ndarray, future: np.ndarray, season: int | None, zero: np.ndarr
     errors = np.zeros((len(ways), len(starts), len(_PENALTIES)))
     for (way, (sums, basis)), (number, test) in product(enumerate(ways), tests):
         ridge = _Ridge(sum(whole for whole, _ in sums[:number]), basis)
-        errors[way] += [np.log(ridge.errors(start, test)) / len(tests) for start in starts]
+        errors[way] += np.log(ridge.errors(starts, test)) / len(tests)
     # The fewer independent windows there are, the less a small lead counts.
     odds = (errors.min() - errors) * 1.5 * np.sqrt(windows * targets / np.sqrt(ahead))
     # A level that drifts seems to return to its mean in any short record, so that needs more evidence. The last value
     # needs less: it has nothing to fit, and on a random walk it would be outvoted by its many near-equals.
-    odds[2] -= _HEAD_START
+    odds[2] -= _HEAD_START * _drift(past)
     odds[0, 0, -1] += _HEAD_START
     shares = np.exp(odds - odds.max())
     kernel = np.zeros((steps + 2, ahead))
@@ -77,6 +77,12 @@ def fit(past: np.ndarray, future: np.ndarray, season: int | None, zero: np.ndarr
         ridge = _Ridge(sum(whole for whole, _ in sums), basis)
         kernel += sum(ridge.mean_kernel(start, of_start) for start, of_start in zip(starts, of_way, strict=True))
     return kernel[:steps], kernel[steps][:, None] + kernel[steps + 1][:, None] * zero
+
+
+def _drift(past: np.ndarray) -> float:
+    """From 0 to 1: how far the windows' levels lie apart, beside how far a level moves in one window's time."""
+    levels, lag = past.mean(axis=1), min(past.shape[1], len(past) // 2)
+    return float(np.clip(1 - np.var(levels[lag:] - levels[:-lag]) / max(np.var(levels), 1e-30), 0, 1))
 
 
 def _mean_season(steps: int, ahead: int, season: int) -> np.ndarray:
@@ -132,15 +138,17 @@ class _Ridge:
         scale = max(np.trace(squares[:steps, :steps]) / steps, 1e-12 * values[-1], 1e-30)
         self._shrunk = 1 / (np.maximum(values, 0) + scale * _PENALTIES[:, None])
 
-    def errors(self, start: np.ndarray, test: np.ndarray) -> np.ndarray:
-        """The squared error on the rows of `test` at each penalty."""
-        known, fitted, missed = self._known, self._misses(start, self._sums), self._misses(start, test)
+    def errors(self, starts: list[np.ndarray], test: np.ndarray) -> np.ndarray:
+        """The squared error on the rows of `test`, for each naive forecast and each penalty."""
+        known, errors = self._known, []
         squares, products = test[:known, :known], test[:known, known:]
-        naive = np.trace(test[known:, known:]) + np.sum(start * (squares @ start - 2 * products))
-        rotated = self._directions.T @ squares @ self._directions * (fitted @ fitted.T)
-        overshoot = np.sum(self._shrunk @ rotated * self._shrunk, axis=1)
-        gain = 2 * self._shrunk @ np.sum(fitted * missed, axis=1) - overshoot
-        return np.maximum(naive - gain, 1e-12 * np.trace(test))
+        rotated = self._directions.T @ squares @ self._directions
+        for start in starts:
+            fitted, missed = self._misses(start, self._sums), self._misses(start, test)
+            naive = np.trace(test[known:, known:]) + np.sum(start * (squares @ start - 2 * products))
+            overshoot = np.sum(self._shrunk @ (rotated * (fitted @ fitted.T)) * self._shrunk, axis=1)
+            errors.append(naive + overshoot - 2 * self._shrunk @ np.sum(fitted * missed, axis=1))
+        return np.maximum(errors, 1e-12 * np.trace(test))
 
     def mean_kernel(self, start: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """The kernels of all penalties, added up by their `shares`."""

@@ -81,7 +81,7 @@ class Calendar:
             coming = _dates_in(months, self.days, self.roll).reshape(len(last), -1)
             passed = (coming <= dates).sum(axis=1, keepdims=True) if len(self.days) > 1 else 1
             return last[:, None] + (np.take_along_axis(coming, passed - 1 + ahead[None], 1) - dates).astype(int) * _DAY
-        if self._months:
+        if self._months and self.step % _DAY:  # Steps of exactly 30 or 91 days are no months.
             return _months_later(last, self._months * ahead)
         if not self.closed:
             return last[:, None] + self.step * ahead

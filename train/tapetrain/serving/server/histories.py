@@ -33,7 +33,9 @@ def read(given: Any, by_column: bool, manifest: Manifest) -> tuple[Arrays, Array
     lengths, is_padded = _pad(lists, ahead, windows.horizon)
     values = {name: _values(column, lists[name], lengths) for name, column in columns.items()}
     times = _values(time, lists[time.name], lengths).astype(np.float64) if time else None
-    series = _in_order(values, times, lengths, is_padded).on(windows.calendar, windows.most_repeated)
+    series = _in_order(values, times, time.zone if time else None, lengths, is_padded).on(
+        windows.calendar, windows.most_repeated
+    )
 
     labels = [values[key] for key in map(manifest.keys.get, manifest.heads) if key in values]
     unlabelled = np.all(list(map(is_empty, labels)), axis=0) if labels and windows.horizon else None
@@ -81,7 +83,9 @@ def _values(column: TableColumn, examples: list[list[Any]], lengths: np.ndarray)
     return records.converted(column, [cell for steps in examples for cell in steps], owners)
 
 
-def _in_order(values: Arrays, times: np.ndarray | None, lengths: np.ndarray, is_padded: np.ndarray) -> Series:
+def _in_order(
+    values: Arrays, times: np.ndarray | None, zone: str | None, lengths: np.ndarray, is_padded: np.ndarray
+) -> Series:
     owners = np.repeat(np.arange(len(lengths)), lengths)
     series = Series.sorted_by([owners], times)
     if times is None:
@@ -91,7 +95,7 @@ def _in_order(values: Arrays, times: np.ndarray | None, lengths: np.ndarray, is_
     if (moved := is_padded[owners] & (series.order != np.arange(len(owners)))).any():
         raise Refusal(f"Example {owners[moved.argmax()]} has lists of two lengths, so they must be oldest first.")
     conflicts = series.conflicts(lambda: np.array([hash(repr(row)) for row in zip(*values.values(), strict=True)]))
-    if len(conflicts := conflicts[~series.is_in_a_repeated_hour(conflicts, None)]):
+    if len(conflicts := conflicts[~series.is_in_a_repeated_hour(conflicts, zone)]):
         raise Refusal(f"Example {owners[conflicts[0]]} has two rows for one time. Send one series in each example.")
     return series.without(series.repeats())
 
