@@ -13,6 +13,7 @@ from tapetrain.base.peers import ALONE
 from tapetrain.baselines.following import find_followed
 from tapetrain.data.series import zone_of
 from tapetrain.serving.forecasting import spelt
+from threaded_hosts import on_hosts
 
 JOB = {"label_keys": "y", "window": 4, "horizon": 2, "validation_split": 0}
 
@@ -120,6 +121,20 @@ def test_files_of_different_series_stay_apart(shift):
     other = DAYS.assign(time=DAYS.time + pd.Timedelta(shift), y=-DAYS.y)
     train = prepared(saved(DAYS, other), **JOB).train
     assert train.cut.series.lengths.tolist() == [60, 60]
+
+
+def test_hosts_with_their_own_files_get_the_calendar_but_cannot_share_a_series():
+    def on_two_hosts(*parts):
+        for host, part in enumerate(parts):
+            Path(f"host{host}").mkdir(exist_ok=True)
+            part.to_csv(f"host{host}/part-{host}.csv", index=False)
+        return on_hosts(["host0", "host1"], sharded=True, **JOB)
+
+    for data in on_two_hosts(DAYS[:30], DAYS[30:]):
+        first = data.train.take(data.train.inputs["calendar"], data.train.first_rows(1))
+        assert pd.to_datetime(first.ravel(), unit="s").tolist() == DAYS.time[:6].tolist()
+    with pytest.raises(InputError, match="parts of one series"):
+        on_two_hosts(DAYS[0::2], DAYS[1::2])
 
 
 def test_a_time_with_two_different_rows_is_refused():

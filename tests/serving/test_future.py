@@ -192,6 +192,22 @@ def test_every_built_in_model_reads_the_horizon(model, label):
     assert not np.allclose(network.predict(inputs)[label], network.predict(other)[label])
 
 
+@pytest.mark.parametrize("horizon", [0, 2])
+def test_the_server_takes_the_window_that_predict_does_where_the_label_is_no_input(horizon):
+    months = pd.date_range("2015-01-31", periods=62, freq="ME")
+    table = pd.DataFrame({"month": months, "x": np.random.default_rng(0).normal(size=62), "y": np.arange(62) + 0.5})
+    table[:60].to_csv("months.csv", index=False)
+    fit("mlp", "months.csv", input_keys="x", window=4, horizon=horizon, model_units=2)
+    table = table.assign(y=table.y[:60])[: 60 + horizon]
+    table.to_csv("new.csv", index=False)
+    assert command("predict", "out", "new.csv", "--output", "answers.csv") == 0
+    expected = pd.read_csv("answers.csv")[-max(horizon, 1) :]
+    (answer,) = server("out")(rows_of(table[-20:].sample(frac=1, random_state=0)))
+    np.testing.assert_allclose(answer["y"] if horizon else answer, expected.y, rtol=1e-5)
+    if horizon:
+        assert answer["month"] == expected.month.tolist() == ["2020-01-31", "2020-02-29"]
+
+
 def test_a_label_is_not_known_in_advance():
     PLAN.to_parquet("plan.parquet")
     with pytest.raises(InputError, match="future_keys holds the label 'sales'"):

@@ -1,5 +1,6 @@
 """Cut the histories in a request to the windows that a model takes, as `predict` cuts a file's series."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,45 +22,41 @@ def read(given: Any, by_column: bool, manifest: Manifest) -> tuple[Arrays, Array
     """Give the model's inputs, and the times of each forecast's steps if the reply is to have them."""
     windows, time = manifest.windows, manifest.ties.get("time")
     assert windows
-    inputs = manifest.read_inputs
-    served = served_names(manifest.inputs)
-    if time and (manifest.dates_its_replies or records.names_column(given, time.name)):
-        served.setdefault(time.name, time.name)
-    else:
+    if time and not (manifest.dates_its_replies or records.names_column(given, time.name)):
         time = None
-    lists = records.of_columns(given, served) if by_column else records.of_records(given, served)
-    columns = {column.name: column for described in inputs.values() for column in described.columns}
-    ahead = {name for name, column in columns.items() if column.is_known_ahead} | ({time.name} if time else set())
-    lengths, is_padded = _pad(lists, ahead, windows.horizon)
-    values = {name: _values(column, lists[name], lengths) for name, column in columns.items()}
-    times = _values(time, lists[time.name], lengths).astype(np.float64) if time else None
-    series = _in_order(values, times, time.zone if time else None, lengths, is_padded).on(
-        windows.calendar, windows.most_repeated
-    )
-
+    values, lengths, is_padded = _columns(given, by_column, manifest, time)
+    series = _in_order(values, time, lengths, is_padded).on(windows.calendar, windows.most_repeated)
     labels = [values[key] for key in map(manifest.keys.get, manifest.heads) if key in values]
-    unlabelled = np.all(list(map(is_empty, labels)), axis=0) if labels and windows.horizon else None
-    if unlabelled is not None and not time:  # With no times and no row to spare, an empty label is only missing.
-        unlabelled &= np.repeat(lengths != windows.window, lengths)
-    if not labels and windows.future_inputs:  # The model reads no label, so the last steps must be the future.
-        unlabelled = np.zeros(lengths.sum(), bool)
-        unlabelled[series.rows(np.maximum(series.starts[1:, None] - 1 - np.arange(windows.horizon), 0))] = True
-    last = _around_the_ends(series, future.ends_of_the_past(series, unlabelled), windows)
-
-    rows, arrays = last.rows(np.arange(last.starts[-1])).reshape(len(lengths), -1), {}
-    for key, described in inputs.items():
-        arrays[key] = np.stack([values[it.name][rows[:, : described.shape[0]]] for it in described.columns], axis=-1)
-        if not described.missing and described.dtype != "string" and np.isnan(arrays[key]).any():
-            example, _, place = np.argwhere(np.isnan(arrays[key]))[0]
-            raise Refusal(f"Example {example} has null for {described.columns[place].name!r}, {records.TAKES_NO_GAP}.")
-    forecasting.refuse_unknown_future(arrays, manifest)
+    last = _around_the_ends(series, _ends(series, labels, windows), windows)
+    arrays = _inputs(values, last.rows(np.arange(last.starts[-1])).reshape(len(lengths), -1), manifest)
     if not (time and manifest.dates_its_replies and windows.calendar and last.times is not None):
         return arrays, {}
-    times = last.times.reshape(rows.shape)
+    times = last.times.reshape(len(lengths), -1)
     if windows.calendar_input:
         arrays[windows.calendar_input] = times[..., None]
     coming = forecasting.spelt(times[:, windows.window :], windows.calendar, time.zone)
     return arrays, {time.name: coming.astype(str) if coming.dtype.kind == "M" else coming}
+
+
+def _columns(
+    given: Any, by_column: bool, manifest: Manifest, time: TableColumn | None
+) -> tuple[Arrays, np.ndarray, np.ndarray]:
+    """Give each column's values for all examples end to end, and what `_pad` gives."""
+    horizon = manifest.windows.horizon if manifest.windows else 0
+    # A label that is no input still tells where the future begins.
+    labels = manifest.layout.labels if manifest.layout and manifest.dates_its_replies else ()
+    columns = {column.name: column for column in labels if records.names_column(given, column.name)}
+    columns |= {column.name: column for described in manifest.read_inputs.values() for column in described.columns}
+    columns |= {time.name: time} if time else {}
+    served = {name: name for name in columns} | served_names(manifest.inputs)
+    lists = records.of_columns(given, served) if by_column else records.of_records(given, served)
+    ahead = {name for name, column in columns.items() if column.is_known_ahead or column is time}
+    lengths, is_padded = _pad(lists, ahead, horizon)
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    values = {
+        name: records.converted(it, list(chain.from_iterable(lists[name])), owners) for name, it in columns.items()
+    }
+    return values, lengths, is_padded
 
 
 def _pad(lists: dict[str, list[Any]], ahead: set[str], horizon: int) -> tuple[np.ndarray, np.ndarray]:
@@ -78,29 +75,44 @@ def _pad(lists: dict[str, list[Any]], ahead: set[str], horizon: int) -> tuple[np
     return np.array(lengths), np.array(is_padded)
 
 
-def _values(column: TableColumn, examples: list[list[Any]], lengths: np.ndarray) -> np.ndarray:
+def _in_order(values: Arrays, time: TableColumn | None, lengths: np.ndarray, is_padded: np.ndarray) -> Series:
     owners = np.repeat(np.arange(len(lengths)), lengths)
-    return records.converted(column, [cell for steps in examples for cell in steps], owners)
-
-
-def _in_order(
-    values: Arrays, times: np.ndarray | None, zone: str | None, lengths: np.ndarray, is_padded: np.ndarray
-) -> Series:
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    series = Series.sorted_by([owners], times)
-    if times is None:
-        return series
+    if not time:
+        return Series.sorted_by([owners], None)
+    series = Series.sorted_by([owners], times := values[time.name].astype(np.float64))
     if np.isnan(times).any():
         raise Refusal(f"Example {owners[np.isnan(times).argmax()]} has a row with no time. Fill it in, or drop it.")
     if (moved := is_padded[owners] & (series.order != np.arange(len(owners)))).any():
         raise Refusal(f"Example {owners[moved.argmax()]} has lists of two lengths, so they must be oldest first.")
     conflicts = series.conflicts(lambda: np.array([hash(repr(row)) for row in zip(*values.values(), strict=True)]))
-    if len(conflicts := conflicts[~series.is_in_a_repeated_hour(conflicts, zone)]):
+    if len(conflicts := conflicts[~series.is_in_a_repeated_hour(conflicts, time.zone)]):
         raise Refusal(f"Example {owners[conflicts[0]]} has two rows for one time. Send one series in each example.")
     return series.without(series.repeats())
 
 
+def _ends(series: Series, labels: list[np.ndarray], windows: Windows) -> np.ndarray:
+    """For each example, the place where its future begins."""
+    stops = series.starts[1:]
+    if not (labels and windows.horizon):
+        return np.maximum(stops - windows.horizon, series.starts[:-1]) if windows.future_inputs else stops
+    ends = future.ends_of_the_past(series, np.all(list(map(is_empty, labels)), axis=0))
+    # With no times and no row to spare, an empty label is only a missing value.
+    return np.where(series.lengths == windows.window, stops, ends) if series.times is None else ends
+
+
+def _inputs(values: Arrays, rows: np.ndarray, manifest: Manifest) -> Arrays:
+    arrays = {}
+    for key, described in manifest.read_inputs.items():
+        arrays[key] = np.stack([values[it.name][rows[:, : described.shape[0]]] for it in described.columns], axis=-1)
+        if not described.missing and described.dtype != "string" and np.isnan(arrays[key]).any():
+            example, _, place = np.argwhere(np.isnan(arrays[key]))[0]
+            raise Refusal(f"Example {example} has null for {described.columns[place].name!r}, {records.TAKES_NO_GAP}.")
+    forecasting.refuse_unknown_future(arrays, manifest)
+    return arrays
+
+
 def _around_the_ends(series: Series, ends: np.ndarray, windows: Windows) -> Series:
+    """As `future.around`, but an example that `predict` would leave out is refused."""
     window, horizon, held = windows.window, windows.horizon, ends - series.starts[:-1]
     if (short := held < window).any():
         found = f"has {counted(int(held[short.argmax()]), 'step')} up to its last label"
