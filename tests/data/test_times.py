@@ -123,6 +123,13 @@ def test_files_of_different_series_stay_apart(shift):
     assert train.cut.series.lengths.tolist() == [60, 60]
 
 
+def test_parts_of_several_series_need_their_group():
+    parts = [DAYS[first::2].assign(shop=shop, y=DAYS.y * shop) for shop in (1, 2) for first in (0, 1)]
+    with pytest.raises(InputError, match="several series, set group_key"):
+        prepared(saved(*parts), **JOB)
+    assert prepared("data", group_key="shop", **JOB).train.cut.series.lengths.tolist() == [60, 60]
+
+
 def test_hosts_with_their_own_files_get_the_calendar_but_cannot_share_a_series():
     def on_two_hosts(*parts):
         for host, part in enumerate(parts):

@@ -12,6 +12,7 @@ from tapetrain.builtin.column_encoding import joined
 from tapetrain.builtin.family import layers, ops
 
 _NO_WORD = " "  # Cells are trimmed, so none is spelt so.
+_WIDTH = 256
 
 
 class Known(NamedTuple):
@@ -40,6 +41,10 @@ def encode(readings: Sequence[Reading], inputs: Mapping[str, Any]) -> Known | No
         else:
             columns.append(_number(x, reading) if reading.words is None else _flags(x, reading.words))
     return Known(*(joined(parts) if parts else None for parts in (columns, waves))) if readings else None
+
+
+def with_a_hidden_layer(x: Any) -> Any:
+    return joined([x, layers.Dense(_WIDTH, "gelu", kernel_initializer="he_normal")(x)])
 
 
 def _number(x: Any, reading: Reading) -> Any:

@@ -140,7 +140,7 @@ def _joined_model(
             return own
         ahead = known.over_the_horizon(data.train.cut.window)
         baseline = own.baseline_inputs and own.baseline_inputs._replace(values=ahead, emphasis=1.0)
-        return _joined([own, Features(ahead, baseline_inputs=baseline)])
+        return _joined([own, Features(known_ahead.with_a_hidden_layer(ahead), baseline_inputs=baseline)])
 
     channels = _channels(data, inputs, known) if forecasted else 0
     forecasts = _forecasts(branches, forecasted, inputs, channels, features(False), known) if forecasted else {}

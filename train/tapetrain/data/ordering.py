@@ -16,6 +16,7 @@ from tapetrain.data.series import Series, holds_dates, read_groups, read_times, 
 from tapetrain.formats.columns import Share
 
 _MOST_SHARED_TIMES = 0.2  # Files that share more of their times are not meant as parts of one series.
+_MOST_SKIPS = 0.4  # A weekend is a skip after a fifth of the rows, and one of two parts has one after half.
 
 
 def find_series(rows: Examples, peers: Peers, literally: bool) -> Series:
@@ -57,12 +58,13 @@ def _contents(rows: Examples, per_row: PerRow) -> np.ndarray:
 def _joined(rows: Examples, by_file: Series, whole: Series, contents: Callable[[], np.ndarray], peers: Peers) -> Series:
     """The `whole` series if the files are its parts, or else a series for each file."""
     assert by_file.times is not None and whole.times is not None
+    own, common = (Calendar.of(it.times, it.starts, False) for it in (by_file, whole) if it.times is not None)
     outside_the_longest = by_file.starts[-1] - by_file.lengths.max()
     if len(whole.conflicts(contents)) - len(by_file.conflicts(contents)) > _MOST_SHARED_TIMES * outside_the_longest:
-        return by_file
+        # Files that skip many of each other's times are parts of several series. As one, they will be refused.
+        return whole if common and np.mean(common.missing_after(by_file.times) > 0) > _MOST_SKIPS else by_file
     firsts, lasts = by_file.times[by_file.starts[:-1]], by_file.times[by_file.starts[1:] - 1]
     interleave = (np.sort(firsts)[1:] < np.sort(lasts)[:-1]).any()
-    own, common = (Calendar.of(series.times, series.starts, False) for series in (by_file, whole))  # type: ignore[arg-type]
     if interleave and own and own.is_regular and not (common and common.is_regular):
         return by_file  # Such as sensors, each of which reports on a minute of its own.
     if interleave and peers.count > 1:
@@ -85,8 +87,8 @@ def _without_repeats(rows: Examples, series: Series, contents: Callable[[], np.n
     if len(conflicts):
         cure = "Give each series a value of its own in" if rows.groups else "If they are of several series, set"
         raise InputError(
-            f"{where} has the time of another row, but other values, and {console.counted(len(conflicts), 'row')} in "
-            f"all. A series has one row per time step. {cure} group_key; or add such rows up, or keep one. To take "
+            f"{where} has the time of another row, but other values ({console.counted(len(conflicts), 'such row')} in "
+            f"all). A series has one row per time step. {cure} group_key; or add such rows up, or keep one. To take "
             "the rows in their order, whatever their times, set time_key=[]."
         )
     console.warn(
