@@ -13,6 +13,7 @@ CODE = r"^0*([0-9]+)(?:\.0*)?$"  # A whole number, however it is padded. Python 
 WHOLE_WITH_A_POINT = r"^(-?[0-9]+)\.0$"  # pandas writes the code 7 as 7.0 if its column has a gap.
 # What stands for a label that a row lacks, where it has others. float32 and int32 both hold the number exactly.
 NO_CLASS, NO_VALUE = "<NA>", -(2**31)
+PictureShape = tuple[int | None, int | None, int]  # The height, the width and the channels. None leaves a size open.
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class TableColumn:
     """How one column of a table is read, and what the training data held in it."""
 
     name: str
-    type: Literal["number", "category", "date", "text", "id"]  # An id is copied exactly, and is never an input.
+    type: Literal[
+        "number", "category", "date", "text", "id", "image"
+    ]  # An id is copied exactly, and is never an input.
     dtype: str  # float32, float64 or string. A date is its seconds since 1970.
     date_format: str | None = None  # As strptime takes it, where the spelling alone could be read in two ways.
     # These two settle what 1.250 and 1,250 are. There is no mark if training had only whole numbers.
@@ -30,6 +33,8 @@ class TableColumn:
     vocabulary: tuple[str, ...] = field(default=(), compare=False)  # The categories that occurred more than once.
     missing: float | None = field(default=None, compare=False)  # The share of missing values.
     rare: float | None = field(default=None, compare=False)  # The share of values outside the vocabulary.
+
+    pixels: PictureShape | None = field(default=None, compare=False)  # What an image's paths are decoded to.
 
     @cached_property
     def codes(self) -> dict[str, str]:
@@ -48,6 +53,7 @@ class TableLayout:
     labels: tuple[TableColumn, ...] = ()
     separator: str = ","
     has_header: bool = True
+    pictures: tuple[str, ...] = ()  # The inputs that are paths of pictures.
 
     def advice(self) -> str:
         """What to do about rows that have no header, and none of the widths."""

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path, PurePath
+from typing import Any
 
 from tapetrain.base import console
 from tapetrain.base.channels import Channel, DataFunction, GivenArrays, GivenTable
@@ -9,7 +10,8 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.names import INPUT_NAMES, LABEL_NAMES, split_of_key
 from tapetrain.base.user_code import UsersCode
 from tapetrain.formats import dicts
-from tapetrain.formats.listing import Entries, Entry, data_files, list_folder
+from tapetrain.formats.listing import Entries, Entry, PictureFiles, data_files, list_folder
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.formats.recognising import DATA_FILES, FORMATS, suffix_by_content, suffix_by_name
 from tapetrain.formats.sources import Name, Source, source_of
 from tapetrain.formats.tables.table import ColumnHeader, EmptyTable
@@ -29,9 +31,28 @@ def find_sources(channel: Channel, may_be_empty: bool = False) -> list[Source]:
 
         return [source_of(str(channel), (), given_table(channel).members())]
     found = _list_local(channel) if isinstance(channel, Path) else _list_s3(channel)
-    if not isinstance(found, dict):
-        return [source_of(channel, (PurePath(channel).name,), FORMATS[suffix_of(found)].list_members(found))]
+    if isinstance(found, tuple):
+        return _in_a_folder(channel, *found, may_be_empty)
+    name = PurePath(channel).name
+    if is_a_picture(name):
+        parent = channel.parent if isinstance(channel, Path) else channel.rpartition("/")[0]
+        return _pictures().sources_of(parent, PictureFiles.of([(name,)]), channel)
+    return [source_of(channel, (name,), FORMATS[suffix_of(found)].list_members(found))]
+
+
+def _pictures() -> Any:
+    from tapetrain.formats.pictures import folder  # Late, since it imports pyarrow.
+
+    return folder
+
+
+def _in_a_folder(channel: Path | str, found: Entries, pictures: PictureFiles, may_be_empty: bool) -> list[Source]:
+    """Pictures are the data only where there is no other. Beside a table, they are what its paths point to."""
     sources = _sources_in(channel, found)
+    if pictures.counts and not sources:
+        return _pictures().sources_of(channel if isinstance(channel, Path) else channel.removesuffix("/"), pictures)
+    if pictures.counts and sources[0].is_table:
+        _pictures().refuse_unnamed(channel, pictures, sources)
     if not sources and not may_be_empty:
         held = console.some(sorted(name[-1] for name in found if not name[-1].startswith("."))) or "nothing"
         raise InputError(f"{channel} holds no {DATA_FILES} file with data; it holds {held}.")
@@ -89,7 +110,7 @@ def _without_notes(sources: list[Source]) -> list[Source]:
     return arrays
 
 
-def _list_local(channel: Path) -> File | Entries:
+def _list_local(channel: Path) -> File | tuple[Entries, PictureFiles]:
     if channel.is_file():
         return LocalFile(channel)
     if not channel.is_dir():
@@ -97,12 +118,15 @@ def _list_local(channel: Path) -> File | Entries:
     return list_folder(channel)
 
 
-def _list_s3(uri: str) -> File | Entries:
+def _list_s3(uri: str) -> File | tuple[Entries, PictureFiles]:
     from tapetrain.storage.s3 import find_objects  # Late, since most jobs never need boto3.
 
     if not isinstance(found := find_objects(uri), dict):
         return found
-    return {tuple(key.split("/")): Entry(partial(found.__getitem__, key), not file.size) for key, file in found.items()}
+    names = {tuple(key.split("/")): key for key in found}
+    others = {name: key for name, key in names.items() if not is_a_picture(key)}
+    entries = {name: Entry(partial(found.__getitem__, key), not found[key].size) for name, key in others.items()}
+    return entries, PictureFiles.of(names)
 
 
 def _is_data_set(npy_files: list[Name]) -> bool:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePath
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.names import natural_order
 from tapetrain.formats import compression
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.formats.recognising import FORMATS, Format, suffix_by_content, suffix_by_name
 from tapetrain.formats.sources import Name
 from tapetrain.storage.file import File
@@ -24,8 +26,8 @@ class Entry(NamedTuple):
 
 
 Entries = dict[Name, Entry]
-# Hidden files, macOS's leftovers, the attempts that Spark did not commit, and a job's own checkpoints.
-_NOT_DATA = re.compile(r"\..*|__MACOSX|_temporary|checkpoint-[0-9]{8,}\.npz", re.DOTALL)
+# Hidden files, macOS's and Synology's leftovers, the attempts that Spark did not commit, and a job's own checkpoints.
+_NOT_DATA = re.compile(r"\..*|__MACOSX|@eaDir|_temporary|checkpoint-[0-9]{8,}\.npz", re.DOTALL)
 _LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _ICEBERG = re.compile(r".*\.metadata\.json(\.gz)?")
 _SAYS_NOTHING = re.compile(rf"|\.c?[0-9].*|{'|'.join(map(re.escape, compression.SUFFIXES))}")  # Of a file's format.
@@ -33,14 +35,47 @@ _OF_OTHER_TABLES = {".xlsx", ".xlsm", ".xls", ".ods", ".orc", ".avro", ".feather
 _MAY_BE_TABLES = {".txt", ".dat", ".data", ".tab", ".psv", ".json", ".bak", ".gzip", ".snappy", *_OF_OTHER_TABLES}
 
 
-def list_folder(folder: Path) -> Entries:
+class PictureFiles:
+    """The pictures below a folder. Only their folders are remembered, so a million on a disk take no memory."""
+
+    def __init__(self, names_in: Callable[[Name], Iterable[str]]) -> None:
+        self.counts, self._names_in = Counter[Name](), names_in  # By the folder that they lie in.
+
+    @classmethod
+    def of(cls, names: Iterable[Name]) -> "PictureFiles":
+        by_folder: dict[Name, list[str]] = defaultdict(list)
+        for name in filter(_is_a_picture, names):
+            by_folder[name[:-1]].append(name[-1])
+        pictures = cls(by_folder.__getitem__)
+        pictures.counts.update({folder: len(names) for folder, names in by_folder.items()})
+        return pictures
+
+    def subfolders(self, top: Name) -> list[str]:
+        depth = len(top)
+        return sorted({name[depth] for name in self.counts if name[:depth] == top and name != top}, key=natural_order)
+
+    def below(self, top: Name) -> Iterator[Name]:
+        for folder in sorted(name for name in self.counts if name[: len(top)] == top):
+            yield from filter(_is_a_picture, ((*folder, name) for name in sorted(self._names_in(folder))))
+
+
+def _is_a_picture(name: Name) -> bool:
+    return is_a_picture(name[-1]) and not any(map(_NOT_DATA.fullmatch, name))
+
+
+def list_folder(folder: Path) -> tuple[Entries, PictureFiles]:
     for place in (folder.resolve(), *folder.resolve().parents[:3]):  # It may be one partition of such a table.
         metadata = (("metadata", path.name) for path in place.glob("metadata/*.metadata.json*"))
         _refuse_versioned_tables(place, [*((name,) for name in _LOGS if (place / name).is_dir()), *metadata])
-    return {
-        path.relative_to(folder).parts: Entry(partial(LocalFile, path), path.is_file() and not path.stat().st_size)
-        for path in _walk(folder, set())
-    }
+    entries: Entries = {}
+    pictures = PictureFiles(lambda name: (it.name for it in os.scandir(folder.joinpath(*name)) if not it.is_dir()))
+    for name in _walk(folder, (), set()):
+        if _is_a_picture(name):
+            pictures.counts[name[:-1]] += 1
+        else:
+            path = folder.joinpath(*name)
+            entries[name] = Entry(partial(LocalFile, path), path.is_file() and not path.stat().st_size)
+    return entries, pictures
 
 
 def data_files(folder: object, entries: Entries, threads: int) -> dict[Name, Format]:
@@ -84,14 +119,18 @@ def _refuse_versioned_tables(folder: object, names: list[Name]) -> None:
             )
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, name: Name, seen: set[Path]) -> Iterator[Name]:
     if folder.resolve() in seen:  # A link may lead in a circle.
         return
     seen.add(folder.resolve())
+    inside = []
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        for entry in os.scandir(folder):
+            if entry.is_dir() and not _NOT_DATA.fullmatch(entry.name):
+                inside.append(entry.name)
+            else:
+                yield (*name, entry.name)
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    for entry in entries:
-        is_walked = entry.is_dir() and not _NOT_DATA.fullmatch(entry.name)
-        yield from _walk(Path(entry), seen) if is_walked else [Path(entry)]
+    for child in sorted(inside):
+        yield from _walk(folder / child, (*name, child), seen)

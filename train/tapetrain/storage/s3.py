@@ -1,5 +1,6 @@
 """Objects in S3, read by byte range with no local copy."""
 
+import errno
 import io
 import re
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -125,7 +127,7 @@ def find_objects(uri: str) -> S3File | dict[str, S3File]:
     prefix = key.removesuffix("/") + "/" if key else ""
     pauses = PAUSES[:_PAUSES_AT_FIRST_CONTACT]
     with _naming(uri):
-        client = boto.s3_reader(_MOST_REQUESTS)
+        client = reader()
         head = boto.retried(lambda: _head(client, bucket, key), pauses) if key != prefix else None
         if head and head["ContentLength"]:  # An empty one may mark a folder of the same name.
             return S3File(client, uri, head["ContentLength"], head["ETag"])
@@ -137,6 +139,27 @@ def find_objects(uri: str) -> S3File | dict[str, S3File]:
         item["Key"].removeprefix(prefix): S3File(client, f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"])
         for item in _without_folder_markers(listed)
     }
+
+
+def reader() -> Any:
+    return boto.s3_reader(_MOST_REQUESTS)
+
+
+def read_object(client: Any, uri: str, most: int) -> bytes:
+    """Up to so many bytes of an object, in one request. Raise FileNotFoundError if there is none."""
+    bucket, key = split(uri)
+
+    def get() -> bytes:
+        with _requests, client.get_object(Bucket=bucket, Key=key)["Body"] as body:
+            return b"".join(islice(body.iter_chunks(_SPAN_BYTES), -(-most // _SPAN_BYTES)))
+
+    with _naming(uri):
+        try:
+            return boto.retried(get, PAUSES)
+        except exceptions.ClientError as error:
+            if boto.error_code(error) == "NoSuchKey":
+                raise FileNotFoundError(errno.ENOENT, "there is no such object") from None
+            raise
 
 
 def _head(client: Any, bucket: str, key: str) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -43,6 +44,7 @@ class Table(ABC):
 
     def __init__(self, path: Place, names: Iterable[object], file: File | None = None) -> None:
         self.path, self.file = path, file
+        self.folder = _folder_of(path) if file else Path()  # That the paths of its pictures start from.
         self.names = [str(name).strip() or f"Unnamed: {place}" for place, name in enumerate(names)]
         self._constants: dict[str, str] = {}  # The columns that the file does not store.
         if not self.names:
@@ -117,6 +119,10 @@ class ColumnHeader(Member):
 
     def fingerprint(self) -> str:
         return self.table.fingerprint
+
+
+def _folder_of(path: Place) -> Place:
+    return path.parent if isinstance(path, Path) else path.rpartition("/")[0]
 
 
 def match_names(wanted: Iterable[str], held: Iterable[str]) -> dict[str, str]:

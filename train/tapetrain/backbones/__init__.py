@@ -1,0 +1,1 @@
+"""Networks that were pretrained on photographs: their published weights, and the same networks in Keras layers."""

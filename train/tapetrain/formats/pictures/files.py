@@ -1,0 +1,176 @@
+"""The pictures that a column of paths names, as an array whose rows are decoded when they are first read."""
+
+import math
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from isal import isal_zlib
+
+from tapetrain.base import console
+from tapetrain.base.errors import InputError
+from tapetrain.base.hardware import host_cores
+from tapetrain.base.schema import PictureShape
+from tapetrain.formats.members import Member, Rows, StoredRows
+from tapetrain.formats.pictures.decoding import MAX_BYTES, BadPicture, decode
+from tapetrain.storage import scratch
+from tapetrain.storage.file import Place
+from tapetrain.storage.spans import MOST_THREADS, ahead, in_threads
+
+_AT_ONCE, _SAMPLED = 64, 32
+_SHARE_OF_SCRATCH = 0.5
+
+
+def place_of(folder: Place, cell: str) -> Place:
+    """Where a cell points, from the folder of its table."""
+    cell = cell.strip()
+    if cell.startswith("s3://"):
+        return cell
+    if isinstance(folder, Path):
+        return folder / cell.replace("\\", "/")
+    return "s3://" + posixpath.normpath(posixpath.join(folder.removeprefix("s3://"), cell.replace("\\", "/")))
+
+
+@dataclass(frozen=True)
+class Paths:
+    """One table's column of paths."""
+
+    cells: Rows
+    dtype: np.dtype
+    count: int
+    folder: Place
+
+    @property
+    def threads(self) -> int:
+        return host_cores() if isinstance(self.folder, Path) else max(host_cores(), 2 * MOST_THREADS)
+
+    def take(self, rows: np.ndarray) -> list[Place]:
+        self.cells.read(rows, self.dtype.itemsize, cells := np.empty(len(rows), self.dtype))
+        return [place_of(self.folder, cell.decode()) for cell in cells.tolist()]
+
+    def __iter__(self) -> Iterator[Place]:
+        for start in range(0, self.count, 4096):
+            yield from self.take(np.arange(start, min(start + 4096, self.count)))
+
+    def content(self, place: Place) -> bytes:
+        try:
+            if isinstance(place, Path):
+                with place.open("rb") as file:
+                    content = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES + 1))
+            else:
+                content = self._from_s3(place, MAX_BYTES + 1)
+        except OSError as error:
+            raise BadPicture(f"cannot be read ({error.strerror})") from None
+        if len(content) > MAX_BYTES:
+            raise BadPicture(f"is over the limit of {console.size(MAX_BYTES)}")
+        return content
+
+    @cached_property
+    def _from_s3(self) -> Callable[[str, int], bytes]:
+        from tapetrain.storage import s3  # Late, since most jobs never need boto3.
+
+        return partial(s3.read_object, s3.reader())
+
+    def checksum(self) -> int:
+        """Of a few files' bytes, and of the size of each one on a disk."""
+        crc = 0
+        for place in self.take(np.unique(np.linspace(0, self.count - 1, _SAMPLED, dtype=np.int64))):
+            with suppress(BadPicture):  # The checking pass names it.
+                crc = isal_zlib.crc32(self.content(place), crc)
+        for place in self:
+            with suppress(OSError):
+                crc = isal_zlib.crc32(b"%d " % place.stat().st_size, crc) if isinstance(place, Path) else crc
+        return crc
+
+    def fault(self, row: int, bad: BadPicture) -> InputError:
+        return InputError(f"The picture {self.take(np.array([row]))[0]} {bad}. Mend it, or leave it out.")
+
+    def first_fault(self) -> InputError:
+        """Name the first picture that cannot be read, and count the others."""
+
+        def fault_of(place: Place) -> str:
+            try:
+                decode(self.content(place), (1, 1, 3))
+            except BadPicture as bad:
+                return f"{place} {bad}"
+            return ""
+
+        with console.progress("Counting the broken pictures"):
+            faults = filter(None, ahead(fault_of, self, self.threads))
+            first, others = next(faults, "that was just read has changed"), sum(1 for _ in faults)
+        more = f", and {others:,} more cannot be read either. Mend them" if others else ". Mend it"
+        return InputError(f"The picture {first}{more}, or leave {'them' if others else 'it'} out.")
+
+
+class PictureRows:
+    """Decodes on all cores. With `keeps`, the pixels go into scratch space for as many rows as it has room for."""
+
+    slow = False
+
+    def __init__(self, paths: Paths, shape: PictureShape, keeps: bool) -> None:
+        self.paths, self._shape = paths, shape
+        self._bytes = math.prod(size or 0 for size in shape)
+        room = int(_SHARE_OF_SCRATCH * scratch.free_bytes()) // self._bytes if keeps and self._bytes else 0
+        self._room, self._is_kept = min(room, paths.count), np.zeros(paths.count, bool)
+        self._file = scratch.ScratchFile(self._room * self._bytes)
+
+    def read(self, rows: np.ndarray, row_bytes: int, out: np.ndarray, run: int = 1) -> None:
+        rows = (rows[:, None] + np.arange(run)).ravel()
+        out, is_kept = out.reshape(len(rows), -1), self._is_kept[rows]
+        if is_kept.all():
+            StoredRows(self._file, 0).read(rows, row_bytes, out)
+            return
+        places = self.paths.take(rows)
+
+        def fill(number: int) -> None:
+            if is_kept[number]:
+                StoredRows(self._file, 0).read(rows[number, None], row_bytes, out[number])
+            else:
+                out[number] = self._decoded(int(rows[number]), places[number]).ravel()
+
+        in_threads(fill, range(len(rows)), self.paths.threads)
+
+    def _decoded(self, row: int, place: Place) -> np.ndarray:
+        try:
+            pixels = decode(self.paths.content(place), self._shape)
+        except BadPicture as bad:
+            raise _Broken(self.paths.fault(row, bad)) from None
+        if row < self._room:
+            with suppress(OSError):  # A full disk only costs time.
+                self._file.write(row * self._bytes, pixels.tobytes())
+                self._is_kept[row] = True
+        return pixels
+
+
+class _Broken(InputError):
+    pass
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class PictureMember(Member):
+    reader: PictureRows
+    checksum: str
+
+    def fingerprint(self) -> str:
+        return self.checksum
+
+    def rows(self) -> PictureRows:
+        return self.reader
+
+    def where(self, row: int) -> str:
+        return str(self.reader.paths.take(np.array([row]))[0])
+
+    def scan(self) -> Iterator[np.ndarray]:
+        step = max(min(_AT_ONCE, 2**24 // math.prod(self.shape[1:])), self.reader.paths.threads)
+        for start in range(0, self.shape[0], step):
+            chunk = np.empty((min(step, self.shape[0] - start), *self.shape[1:]), np.uint8)
+            try:
+                self.reader.read(np.array([start]), chunk[0].nbytes, chunk, len(chunk))
+            except _Broken:
+                raise self.reader.paths.first_fault() from None
+            yield chunk

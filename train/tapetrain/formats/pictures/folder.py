@@ -1,0 +1,86 @@
+"""A folder of pictures as a table: each one's path, and as its label the subfolder that it lies in."""
+
+from collections.abc import Generator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from tapetrain.base.errors import InputError
+from tapetrain.base.names import split_of_path
+from tapetrain.base.schema import TableLayout
+from tapetrain.formats.listing import PictureFiles
+from tapetrain.formats.pictures import is_a_picture
+from tapetrain.formats.sources import Name, Source, source_of
+from tapetrain.formats.tables.table import Table, rows_at_once
+from tapetrain.storage.file import Place
+
+_FEWEST_FOR_A_DATA_SET = 20
+
+
+class PictureFolder(Table):
+    def __init__(self, path: Place, folder: Place, pictures: PictureFiles, top: Name, names: list[str]) -> None:
+        """The pictures are those below `top`. `names` are of the column of paths, and of the labels if there are any."""
+        super().__init__(path, names)
+        self.folder, self._pictures, self._top = folder, pictures, top
+
+    def read(self, places: list[int]) -> Generator[list[pa.Array], None, None]:
+        depth, names = len(self._top), self._pictures.below(self._top)
+        while some := list(islice(names, rows_at_once(2))):
+            try:
+                paths = pa.array(["/".join(name) for name in some])
+            except UnicodeEncodeError as error:
+                raise InputError(f"The name {error.object!a} in {self.path} is not UTF-8. Rename that file.") from None
+            labels = pa.array([name[depth] if len(name) > depth + 1 else "" for name in some]).dictionary_encode()
+            yield [(paths, labels)[place] for place in places]
+
+    def where(self, row: int) -> str:
+        return "/".join([str(self.folder), *next(islice(self._pictures.below(self._top), row, None))])
+
+    def laid_out_as(self, layout: TableLayout, keeps_empty_rows: bool = False) -> Table:
+        """Take the names of the training table's columns, where it has one of pictures or one of labels."""
+        trained = (layout.pictures, [column.name for column in layout.labels])
+        names = [theirs[0] if len(theirs) == 1 else own for own, theirs in zip(self.names, trained, strict=False)]
+        return PictureFolder(self.path, self.folder, self._pictures, self._top, names)
+
+
+def sources_of(folder: Place, pictures: PictureFiles, path: Place | None = None) -> list[Source]:
+    """One source, or one for each split. A folder named train is a class, unless it has subfolders of its own."""
+    top = _inside_wrappers(pictures, ())
+    parts = [(*top, name) for name in pictures.subfolders(top)]
+    has_splits = any(split_of_path(part[-1:]) == "train" and pictures.subfolders(part) for part in parts)
+    if has_splits and top in pictures.counts:
+        loose = "/".join(next(name for name in pictures.below(top) if len(name) == len(top) + 1))
+        raise InputError(f"{loose} lies beside the splits of {folder}. Move it into one of them, or away.")
+    sources = []
+    for part in parts if has_splits else [top]:
+        inner = _inside_wrappers(pictures, part)
+        place = path or (folder.joinpath(*part) if isinstance(folder, Path) else "/".join((folder, *part)))
+        table = PictureFolder(
+            place, folder, pictures, inner, ["image", "label"][: 1 + bool(pictures.subfolders(inner))]
+        )
+        sources.append(source_of(place, part[-1:] if has_splits else (), table.members()))
+    return sources
+
+
+def _inside_wrappers(pictures: PictureFiles, top: Name) -> Name:
+    """Step into a folder that is all there is, and that has subfolders, as unpacking an archive leaves one."""
+    while top not in pictures.counts and len(inside := pictures.subfolders(top)) == 1:
+        if not pictures.subfolders((*top, inside[0])):
+            break
+        top = (*top, inside[0])
+    return top
+
+
+def refuse_unnamed(folder: Place, pictures: PictureFiles, tables: list[Source]) -> None:
+    """Refuse class folders beside tables that name no picture, since either could be the data."""
+    if len(pictures.counts) < 2 or sum(pictures.counts.values()) < _FEWEST_FOR_A_DATA_SET:
+        return
+    for table in filter(None, (source.table for source in tables)):
+        cells = next(table.batches(table.names), {}).values()
+        if any(is_a_picture(str(cell).strip()) for column in cells for cell in column[:20].to_pylist()):
+            return
+    raise InputError(
+        f"{folder} holds folders of pictures, and the table {tables[0].path}, which names none of them. "
+        "To train on the table, give its own path. To train on the pictures, move the table away."
+    )

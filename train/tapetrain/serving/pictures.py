@@ -1,0 +1,64 @@
+"""Decode pictures inside the SavedModel, as formats/pictures/decoding.py does in Python."""
+
+from functools import partial
+
+from tapetrain.base.runtime import tf
+from tapetrain.base.schema import PictureShape
+
+_EXIF_BYTES = 4096  # The orientation is among the first tags.
+# The orientation's tag, type and count, in either byte order. Its value is the next byte.
+_ORIENTATION_TAGS = (b"\x01\x12\x00\x03\x00\x00\x00\x01\x00", b"\x12\x01\x03\x00\x01\x00\x00\x00")
+
+
+def decode(contents: tf.Tensor, shape: PictureShape) -> tf.Tensor:
+    """From a batch of encoded files to their pixels. With an open size, they must be of one size."""
+    return tf.map_fn(partial(_one, shape=shape), contents, fn_output_signature=tf.TensorSpec(shape, tf.uint8))
+
+
+def _one(content: tf.Tensor, shape: PictureShape) -> tf.Tensor:
+    height, width, channels = shape
+    side = max(height, width) if height and width else None
+    pixels = tf.cond(tf.io.is_jpeg(content), lambda: _upright(content, _jpeg(content, side)), lambda: _other(content))
+    if height and width:
+        # As in Pillow, the rows are resized first, and each pass is rounded.
+        for size in ((tf.shape(pixels)[0], width), (height, width)):
+            pixels = tf.floor(tf.image.resize(pixels, size, antialias=True) + 0.5)
+    if channels == 1:
+        pixels = tf.floor(tf.tensordot(tf.cast(pixels, tf.float32), [[0.299], [0.587], [0.114]], 1) + 0.5)
+    return tf.ensure_shape(tf.cast(pixels, tf.uint8), shape)
+
+
+def _jpeg(content: tf.Tensor, side: int | None) -> tf.Tensor:
+    """Decode at the smallest of the format's scales that leaves both sides at least `side` long."""
+    ratios = (1, 2, 4, 8)
+    ways = [partial(tf.io.decode_jpeg, content, 3, ratio, dct_method="INTEGER_ACCURATE") for ratio in ratios]
+    if side is None:
+        return ways[0]()
+    scale = tf.reduce_min(tf.image.extract_jpeg_shape(content)[:2]) // side
+    return tf.switch_case(tf.reduce_sum(tf.cast(scale >= tf.constant(ratios[1:]), tf.int32)), ways)
+
+
+def _other(content: tf.Tensor) -> tf.Tensor:
+    """The file has one channel or three, and perhaps one more for its opacity."""
+    pixels = tf.io.decode_image(content, expand_animations=False)
+    pixels = tf.cast(tf.ensure_shape(pixels, (None, None, None)), tf.float32)
+    channels = tf.shape(pixels)[2]
+    colours = tf.gather(pixels, tf.where(channels < 3, [0, 0, 0], [0, 1, 2]), axis=2)
+    opacity = tf.where(channels % 2 == 0, pixels[..., -1:] / 255, 1.0)
+    return tf.cast(colours * opacity + 255 * (1 - opacity) + 0.5, tf.uint8)
+
+
+def _upright(content: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+    head = tf.io.decode_raw(content, tf.uint8, fixed_length=_EXIF_BYTES)
+    runs = tf.gather(head, tf.range(_EXIF_BYTES - 10)[:, None] + tf.range(10))
+    values = [
+        tf.boolean_mask(runs[:, len(tag)], tf.reduce_all(runs[:, : len(tag)] == list(tag), axis=1))
+        for tag in _ORIENTATION_TAGS
+    ]
+    orientation = tf.concat([*values, tf.ones(1, tf.uint8)], axis=0)[0]
+
+    def is_among(*numbers: int) -> tf.Tensor:
+        return tf.reduce_any(orientation == list(numbers))
+
+    turned = tf.cond(is_among(5, 6, 7, 8), lambda: tf.transpose(pixels, (1, 0, 2)), lambda: pixels)
+    return tf.reverse(turned, tf.boolean_mask([0, 1], [is_among(3, 4, 7, 8), is_among(2, 3, 6, 7)]))
