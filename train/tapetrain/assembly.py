@@ -59,7 +59,7 @@ class Assembly:
         batching = plan_batching(settings, len(data.train), devices.replicas, shards=data.train.shard_sizes)
         timing = stages.timing(settings, batching, start.checkpoint)
         with _building_on(devices):
-            built, program = build_program(self.source, data, settings, batching)
+            built, program = build_program(self.source, data, settings, batching, resumes=bool(start.checkpoint))
             optimizer = optimizers.choose(program.model, settings, timing)
             loader, augment = self._loader(program, batching, devices)
             learner, scorer = self._learner_and_scorer(program, optimizer, loader, devices)

@@ -6,8 +6,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tapetrain.backbones.published import find_weights
 from tapetrain.base import console, gates, gpus, signals, streams
 from tapetrain.base.channels import Channels
 from tapetrain.base.errors import JobError, first_line, holding_the_model
@@ -74,9 +76,18 @@ def prepare(
         source = model_source(settings, code, start)
         source.check_settings(settings, resumes=bool(start.checkpoint))
         needs = source.needs._replace(reads_tables_literally=start.reads_tables_literally)
-        opened = open_data(channels.called(code), settings, needs, cluster, start.shuffle)
+        open_with = partial(open_data, channels.called(code), needs=needs, peers=cluster, earlier_shuffle=start.shuffle)
+        choices = start.choices(settings)
+        opened = open_with(settings.with_choices({name: choices[name] for name in choices.keys() & {"image_size"}}))
+        if not start.checkpoint and (backbone := source.backbone(settings, opened.has_pictures)):
+            find_weights(backbone)  # Now, so that a job with no network ends before it decodes a picture.
+        if not start.checkpoint and opened.has_pictures and source.may_declare_a_picture_size:
+            from tapetrain.picture_size import declared_size  # Late, since it imports TensorFlow.
+
+            if choices := declared_size(source, opened, code, cluster):
+                opened = open_with(settings.with_choices(choices))
         identity.check_same_data(opened.splits, cluster)
-        choices = start.choices(settings) | opened.resolved_horizon()
+        choices |= opened.resolved_horizon()
         settings = opened.settings.with_choices(choices)
         identity.check_same_settings(settings, cluster)  # Some defaults follow a host's storage.
         current = identity.DataIdentity.of(settings, opened.splits, code, source.name)

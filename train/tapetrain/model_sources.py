@@ -54,7 +54,7 @@ class _SavedModel(ModelSource):
 
         self._file = file
         card = ModelCard.inside(file) or ModelCard()
-        self.is_built_in = card.built_in
+        self.is_built_in, self.may_declare_a_picture_size = card.built_in, not card.inputs
         takes_nan = any(described.missing for described in card.inputs.values())
         self.needs = DataNeeds(takes_nan=takes_nan, inputs=card.inputs, layout=card.layout)
 

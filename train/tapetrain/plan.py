@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
+from tapetrain.backbones import published
+from tapetrain.backbones.remembering import backbones_in
 from tapetrain.base import console
 from tapetrain.base.console import counted
 from tapetrain.base.hardware import Hardware
@@ -54,6 +56,7 @@ def _training_rows(run: Run) -> Rows:
     steps = counted(runner.batching.steps_per_epoch, "step")
     return {
         "model": _model(run),
+        "backbone": _backbones(run),
         "chosen": " ".join(f"{name}={_spelt(value)}" for name, value in chosen.items()),
         "step": runner.describe_step(),
         "split": runner.split_note,
@@ -73,6 +76,14 @@ def _model(run: Run) -> str:
     optimizers = " and ".join(type(optimizer).__name__ for optimizer in run.trainer.learner.update.optimizers)
     at_rate = f" at learning_rate {rate:.4g}" if isinstance(rate, float) else ""
     return f"{model.name}, {total:,} parameters ({trainable:,} trainable), {optimizers or 'no optimizer'}{at_rate}"
+
+
+def _backbones(run: Run) -> str:
+    return "; ".join(
+        published.describe(backbone.name.removeprefix(published.LAYER_PREFIX), run.settings.backbone)
+        + (", fine-tuned" if backbone.trainable_weights else ", frozen")
+        for backbone in backbones_in(run.served.model)
+    )
 
 
 def _recurrent_note(plan: ExecutionPlan) -> str | None:
@@ -128,7 +139,7 @@ def _split(examples: Examples) -> str:
     source = PurePath(files[0].path).name if len(files) == 1 else f"{len(files):,} files"
     size = console.size(sum(column.nbytes for column in examples.stored))
     read = "streamed from S3" if str(files[0].path).startswith("s3://") else "streamed from disk"
-    read = "streamed from scratch space" if examples.columns[0].table_columns else read
+    read = "streamed from scratch space" if examples.table else read
     here = f"sharded as {console.some(examples.shard_sizes)}; this host has " if examples.shards else ""
     return f"{len(examples):,} examples in {source}, {here}{size}, {'held in memory' if examples.in_memory else read}"
 

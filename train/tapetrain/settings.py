@@ -12,6 +12,7 @@ from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.names import Task
+from tapetrain.base.schema import PictureShape
 
 MODEL_PREFIX = "model_"
 OPTIMIZERS = (
@@ -21,6 +22,8 @@ OPTIMIZERS = (
 LABEL_SETTINGS = ("positive_label", "ignore_label")  # Their value may be the very text None.
 AUTO_IS_UNSET = ("horizon", "validation_split")
 NO_KEY = "[]"
+ORIGINAL_SIZE = "original"
+_IMAGE_SIZE = rf"^([1-9]\d{{0,3}}|([1-9]\d{{0,3}}x[1-9]\d{{0,3}}|{ORIGINAL_SIZE})(x1)?)$"
 Choices = dict[str, Any]  # Values for settings that the user left unset, by name.
 _ALIASES = {"lr": "learning_rate"}
 
@@ -94,7 +97,7 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(spelling.names)]
 Label = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, dict | list) else str(value))]
 Function = Annotated[str, BeforeValidator(_function)]
-ColumnType = Word[Literal["number", "category", "date", "text"]] | Annotated[str, Field(pattern="%[a-zA-Z]")]
+ColumnType = Word[Literal["number", "category", "date", "text", "image"]] | Annotated[str, Field(pattern="%[a-zA-Z]")]
 Switch = Word[Literal["auto", "true", "false"]]
 ClassWeight = Word[Literal["balanced"]] | dict[str, Amount]
 _COUNT, _WHOLE, _AMOUNT, _FRACTION = (get_args(kind)[1].title for kind in (Count, Whole, Amount, Fraction))
@@ -134,9 +137,27 @@ class Settings(BaseModel):
     )
     column_types: Annotated[dict[str, ColumnType], BeforeValidator(_column_types)] | None = _setting(
         None,
-        "a mapping of column to number, category, date, text or a date's format such as %d/%m/%Y",
+        "a mapping of column to number, category, date, text, image or a date's format such as %d/%m/%Y",
         "The types of a table's columns.",
         "found from the values",
+    )
+    image_size: Annotated[str, BeforeValidator(str), Field(pattern=_IMAGE_SIZE)] | None = _setting(
+        None,
+        f"auto, a side such as 224, HEIGHTxWIDTH up to 9999, or {ORIGINAL_SIZE}; with x1 after the last two for grey",
+        "What pictures are resized to.",
+        "auto: 224 for a backbone, else 64; or the size that your own model declares",
+    )
+    backbone: str | None = _setting(
+        None,
+        "auto, none, dinov2-small, resnet18, resnet50, or a folder with such weights",
+        "The pretrained network that model=auto reads pictures with.",
+        "auto: dinov2-small for picture files, and none for arrays",
+    )
+    freeze_backbone: Word[Literal["false", "true"]] | None = _setting(
+        None,
+        "auto, true or false",
+        "Whether the backbone keeps its weights.",
+        "auto: false on a GPU, with validation data",
     )
     allow_nan: Word[Literal["false", "true"]] = _setting(
         "false", "true or false", "Whether your own model takes NaN for a missing input. Built-in models always do."
@@ -352,6 +373,12 @@ class Settings(BaseModel):
         unset = {name: value for name, value in choices.items() if name in TABLE.keys() - self.model_fields_set}
         return self.model_copy(update=unset | {"params": params | self.params})
 
+    def picture_shape(self, default_side: int) -> PictureShape:
+        height, *rest = (self.image_size or str(default_side)).split("x")
+        if height == ORIGINAL_SIZE:
+            return None, None, 1 if rest else 3
+        return int(height), int(rest[0] if rest else height), 1 if rest[1:] else 3
+
     def per_head(self, name: str, heads: Collection[str]) -> dict[str, Any]:
         """Spread a per-head setting over the heads; None where a head has no value."""
         value = getattr(self, name)
@@ -404,7 +431,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             raise InputError(f"There is no setting {spelt!r}. {_suggestion(name)}")
         if name in values:
             raise InputError(f"{name} is given twice, once as {spelt!r}. Keep one.")
-        if name in (*AUTO_IS_UNSET, "group_key") and _word(value) == "auto":
+        if (
+            name in (*AUTO_IS_UNSET, "group_key", "image_size", "backbone", "freeze_backbone")
+            and _word(value) == "auto"
+        ):
             continue
         if value is not None and name in TABLE:
             values[name] = value

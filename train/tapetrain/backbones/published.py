@@ -41,6 +41,7 @@ BACKBONES = {
     ),
 }
 DEFAULT = "dinov2-small"
+FOLDER_VARIABLE = "TAPETRAIN_BACKBONE"  # A folder that is looked into before any download.
 
 
 class Weights(NamedTuple):
@@ -49,8 +50,7 @@ class Weights(NamedTuple):
 
 
 def find_weights(backbone: str, is_needed: bool = True) -> Weights:
-    """`backbone` is a name, auto, or a folder."""
-    backbone = DEFAULT if backbone == "auto" else backbone
+    """`backbone` is a name or a folder."""
     if backbone in BACKBONES:
         return Weights(backbone, _downloaded(backbone) if is_needed else None)
     if not (file := Path(backbone, FILE)).is_file():
@@ -58,18 +58,20 @@ def find_weights(backbone: str, is_needed: bool = True) -> Weights:
     return Weights(_name_of(file), file)
 
 
-def describe(name: str, setting: str) -> str:
+def describe(name: str, setting: str | None) -> str:
     """For the plan: where the weights of this backbone come from."""
     published = BACKBONES[name]
-    is_published = setting in ("auto", name)
+    is_published = setting is None or setting in BACKBONES
     return f"{name} from {published.repository} ({published.licence})" if is_published else f"{name} from {setting}"
 
 
 def _downloaded(name: str) -> Path:
+    published = BACKBONES[name]
+    if (folder := os.environ.get(FOLDER_VARIABLE)) and _checksum(Path(folder, FILE)) == published.sha256:
+        return Path(folder, FILE)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import hf_hub_download  # Late, since few jobs need it.
 
-    published = BACKBONES[name]
     try:
         with console.progress(f"Fetching {published.repository}"):
             file = Path(hf_hub_download(published.repository, FILE, revision=published.revision, etag_timeout=10))
@@ -79,11 +81,14 @@ def _downloaded(name: str) -> Path:
             f"`hf download {published.repository} {FILE} --local-dir FOLDER`, and set backbone to that folder. "
             "To train with no pretrained weights, set backbone=none."
         ) from None
-    with file.open("rb") as stream:
-        checksum = hashlib.file_digest(stream, "sha256").hexdigest()
-    if checksum != published.sha256:
+    if _checksum(file) != published.sha256:
         raise InputError(f"{file} is not the file that {published.repository} published. Delete it, and try again.")
     return file
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _name_of(file: Path) -> str:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tapetrain import keras_compat
-from tapetrain.backbones.published import LAYER_PREFIX
+from tapetrain.backbones.published import BACKBONES, LAYER_PREFIX
 from tapetrain.base.hardware import host_memory_bytes
 from tapetrain.base.runtime import keras, tf
 
@@ -14,8 +14,18 @@ _MEMORY_SHARE = 0.05
 _is_on = ContextVar("remembering", default=True)
 
 
+def _is_a_backbone(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.Model) and layer.name in [LAYER_PREFIX + name for name in BACKBONES]
+
+
 def backbones_in(model: keras.Model) -> list[keras.Model]:
-    return [layer for layer in keras_compat.all_layers(model) if layer.name.startswith(LAYER_PREFIX)]
+    return [layer for layer in keras_compat.all_layers(model) if _is_a_backbone(layer)]
+
+
+def remember_in(model: keras.Model) -> None:
+    for backbone in backbones_in(model):
+        if not backbone.trainable_weights and "call" not in vars(backbone):
+            remember_features(backbone)
 
 
 @contextmanager

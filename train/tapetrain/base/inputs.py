@@ -37,6 +37,12 @@ class Input:
     dtype: str
     columns: tuple[TableColumn, ...] = ()  # If it comes from a table: the columns on its last axis.
     missing: bool = False  # Whether the model takes NaN for a missing value.
+    picture: TableColumn | None = None  # If it holds the pixels of picture files: the column that names them.
+
+    @property
+    def read_from(self) -> tuple[TableColumn, ...]:
+        """The columns of a table that it is made of."""
+        return (self.picture,) if self.picture else self.columns
 
     @property
     def numpy_dtype(self) -> np.dtype:
@@ -53,7 +59,7 @@ def bundle_name(column: TableColumn) -> str:
 
 def served_names(inputs: Mapping[str, Input]) -> dict[str, str]:
     """For each of a table's columns, its name in the export. Empty if the inputs come from no table."""
-    names = [column.name for described in inputs.values() for column in described.columns]
+    names = [column.name for described in inputs.values() for column in described.read_from]
     served, taken = {}, {name for name in names if serving_name(name) == name}
     for name in names:
         served[name], number = serving_name(name), 1
@@ -68,9 +74,9 @@ def by_column(inputs: Mapping[str, Input], arrays: Mapping[str, Any]) -> dict[st
     """Split a table's inputs, as arrays or tensors, into its columns, under their names in the export."""
     served = served_names(inputs)
     return {
-        served[column.name]: arrays[key][..., place]
+        served[column.name]: arrays[key] if described.picture else arrays[key][..., place]
         for key, described in inputs.items()
-        for place, column in enumerate(described.columns)
+        for place, column in enumerate(described.read_from)
     }
 
 
@@ -78,9 +84,9 @@ def column_inputs(inputs: Mapping[str, Input]) -> dict[str, Input]:
     """Describe what `by_column` gives."""
     served = served_names(inputs)
     return {
-        served[column.name]: Input(described.shape[:-1], described.dtype, missing=described.missing)
-        for described in inputs.values()
-        for column in described.columns
+        served[column.name]: it if it.picture else Input(it.shape[:-1], it.dtype, missing=it.missing)
+        for it in inputs.values()
+        for column in it.read_from
     }
 
 

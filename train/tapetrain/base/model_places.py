@@ -14,6 +14,7 @@ FAMILIES = (
     ("forecaster", "tapetrain.builtin.forecaster:Forecaster", False),
     ("tcn", "tapetrain.builtin.tcn:Tcn", True),
     ("resnet", "tapetrain.builtin.resnet:Resnet", False),
+    ("pretrained", "tapetrain.builtin.pretrained:Pretrained", False),
 )
 BUILT_IN_MODELS = ("auto", *(name for name, _, has_name in FAMILIES if has_name))
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")

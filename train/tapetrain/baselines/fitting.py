@@ -156,17 +156,20 @@ def gathered(
     keep: Callable[[Batch[np.ndarray]], sample.Arrays],
     text: tfidf.TfIdf | None,
     at_once: int = sample.BATCH_BYTES,
+    most_read: int = sample.MOST_READ_BYTES,
 ) -> sample.Arrays:
     """The sample that a head is fitted on: what `keep` gives, and the `cells` of any text."""
     format = format_of(data, head)
     if not text:
-        return sample.gathered(examples, format, most, data.peers, keep, at_once)
+        return sample.gathered(examples, format, most, data.peers, keep, at_once, most_read)
 
     def with_cells(batch: Batch[np.ndarray]) -> sample.Arrays:
         return keep(batch) | {"cells": text.cells(batch.inputs)}
 
     most = min(most, text.most_examples)
-    return sample.gathered(examples, format, most, data.peers, with_cells, at_once, tfidf.MOST_READ_BYTES)
+    return sample.gathered(
+        examples, format, most, data.peers, with_cells, at_once, max(most_read, tfidf.MOST_READ_BYTES)
+    )
 
 
 def fit_head(

@@ -64,6 +64,8 @@ class Columns(NamedTuple):
 def columns_of(data: Data, tensors: Mapping[str, Any], heads: Mapping[str, Head]) -> list[Columns]:
     found, outputs = [], max(head.units for head in heads.values())
     for name, described in data.past_inputs.items():
+        if described.picture:
+            continue
         is_text = described.columns[0].type == "text"
         text = tfidf.fit(data, outputs, steps=math.prod(described.shape[:-1])) if is_text else None  # type: ignore[arg-type]
         found.append(Columns(tensors[name], described, data.column_statistics[name], text))

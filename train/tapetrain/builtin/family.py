@@ -1,7 +1,7 @@
 """What a family of built-in models is. Each family is one file here, and one line of `model_places.FAMILIES`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -52,6 +52,7 @@ class InputFacts:
     statistics: InputStatistics | None  # None if the input is not standardised.
     sample: Sequence[np.ndarray] = ()  # Some training examples, as they were saved.
     validates: bool = False  # Whether the job has validation data.
+    backbone: Callable[[], Any] | None = None  # Gives the model's pretrained network.
 
 
 class Request(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tapetrain.backbones.remembering import backbones_in
 from tapetrain.base import console
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch
@@ -26,6 +27,7 @@ from tapetrain.settings import Settings
 _MOST_SOLVED = 1200  # The cost of a linear model grows with the cube of its examples or its features, if fewer.
 _EXAMPLES_FOR_THRESHOLDS = 32
 _BATCH_BYTES, _BATCH_BYTES_OF_KERNELS = 2**20, 2**15  # Of inputs. The random kernels take thousands of times as much.
+_BYTES_FOR_A_BACKBONE = 2**24, 2**34  # In a batch, and in all.
 _SHARE_IN_TRAINING = {"corrected": 1.0, "averaged": 0.5, "replaced": 0.0}
 
 
@@ -126,6 +128,8 @@ class FirstWeights(Solver):
             width = baseline.values.shape[-1] + math.prod(examples.labels[head.name].largest)
             most = min(fitting.MOST_EXAMPLES if width <= _MOST_SOLVED else _MOST_SOLVED, fitting.MOST_VALUES // width)
             at_once = _BATCH_BYTES_OF_KERNELS if self._random_kernels else _BATCH_BYTES
+            if backbones_in(self.model):  # This fit may be all that the model learns, so it reads far more.
+                return fitting.gathered(examples, self.data, head, most, keep, text, *_BYTES_FOR_A_BACKBONE)
             return fitting.gathered(examples, self.data, head, most, keep, text, at_once)
 
         found = gathered(self.data.train)

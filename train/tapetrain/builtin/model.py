@@ -1,7 +1,7 @@
 """Put a built-in model together: one branch per input, joined, and the last layers of each head."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from tapetrain.data.prepared import Data
 from tapetrain.data.sample import of_column
 from tapetrain.settings import Settings
 
-_NEED_A_SAMPLE = ("table", "tokens", "padded_tokens")
+_NEED_A_SAMPLE = ("table", "tokens", "padded_tokens", "pretrained", "pretrained_channels_first")
 
 
 class BuiltIn(NamedTuple):
@@ -31,18 +31,19 @@ class BuiltIn(NamedTuple):
     baselines: Mapping[str, BaselineInputs | None] = {}  # By head, of a new model that is to start as the baseline.
 
 
-def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
+def build(data: Data, heads: dict[str, Head], settings: Settings, backbone: Callable[[], Any]) -> BuiltIn:
     by_kind = families.reads_by_kind(settings.model)
     kinds = families.kinds_by_input(settings.params["reads"], data.past_inputs) if by_kind else {}
     inputs, branches, arrays = _input_layers(data), [], []
     known = known_ahead.encode(readings_of(data), inputs)
-    # All inputs of a table go into one branch.
-    for name in list(data.past_inputs)[: 1 if data.train.table else None]:
+    # A table's columns all go into one branch. Each array, and each column of pictures, has its own.
+    of_columns = [name for name, described in data.past_inputs.items() if described.columns]
+    for name in (name for name in data.past_inputs if name not in of_columns[1:]):
         family = families.BY_KIND[kinds[name]] if by_kind else families.BY_NAME[settings.model]
-        facts = _input_facts(data, name, kinds.get(name, ""), settings.normalize)
-        if facts.kind == "columns" and (not data.train.table or data.train.windowed):
+        facts = replace(_input_facts(data, name, kinds.get(name, ""), settings.normalize), backbone=backbone)
+        if facts.kind == "columns" and (name not in of_columns or data.train.windowed):
             raise InputError("model_reads=columns is for a table with no window. Leave it out.")
-        if data.train.table:
+        if name in of_columns:
             x, facts = _read_table(column_encoding.columns_of(data, inputs, heads), known, facts, settings)
         else:
             x, facts = _read_array(data, inputs[name], facts)

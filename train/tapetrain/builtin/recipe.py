@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapetrain.backbones.published import DEFAULT, find_weights
+from tapetrain.base.errors import InputError
+from tapetrain.base.gpus import gpu_of_host
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Shape
 from tapetrain.builtin import families, forecaster, input_kinds, lookahead, whole_labels
@@ -52,11 +55,23 @@ def choose(data: Data, settings: Settings) -> Choices:
     else:
         is_sequence = settings.model == "tcn"
         kinds = {name: _kind(data, name, samples[name], positions, is_sequence) for name in data.past_inputs}
-    choices["model_reads"] = kinds if len(kinds) > 1 and not train.table else next(iter(kinds.values()))
+    has_pictures = any(described.picture for described in data.inputs.values())
+    if backbone := backbone_of(settings, has_pictures):
+        kinds = {name: kind.replace("image", "pretrained") for name, kind in kinds.items()}
+    is_by_input = len(kinds) > 1 and (has_pictures or not train.table)
+    choices["model_reads"] = kinds if is_by_input else next(iter(kinds.values()))
     kinds = families.kinds_by_input(settings.params.get("reads", kinds), data.past_inputs)
     families.check_settings(settings, kinds)
     examples, validates = len(train), "validation" in data.splits
-    if set(kinds.values()) <= {"table", "columns"}:
+    if backbone:
+        if not any("pretrained" in kind for kind in kinds.values()):
+            raise InputError("A backbone reads pictures, and the data has none. Set backbone=none.")
+        is_frozen = (
+            settings.freeze_backbone == "true" if settings.freeze_backbone else not (validates and gpu_of_host())
+        )
+        choices |= {"backbone": backbone, "freeze_backbone": str(is_frozen).lower()}
+        training = _for_a_backbone(None if is_frozen else find_weights(backbone).name, examples, validates)
+    elif set(kinds.values()) <= {"table", "columns"}:
         training = _for_tables(examples, validates)
     elif is_forecast:
         training = _for_forecasts(examples, validates)
@@ -65,10 +80,19 @@ def choose(data: Data, settings: Settings) -> Choices:
     return _unset(choices | _as_choices(training, examples, validates, settings), settings)
 
 
-def choose_for_fine_tuning(data: Data, settings: Settings, family: str) -> Choices:
+def backbone_of(settings: Settings, has_pictures: bool) -> str | None:
+    """The name or the folder of the backbone that the model is to have."""
+    if settings.model != "auto" or settings.backbone == "none":
+        return None
+    return settings.backbone or (DEFAULT if has_pictures else None)
+
+
+def choose_for_fine_tuning(data: Data, settings: Settings, family: str, trained_backbone: str | None) -> Choices:
     """The training settings alone, for today's amount of data."""
     examples, validates = len(data.train), "validation" in data.splits
-    if family in ("table", "columns"):
+    if "pretrained" in family:
+        training = _for_a_backbone(trained_backbone, examples, validates)
+    elif family in ("table", "columns"):
         training = _for_tables(examples, validates)
     elif family == "forecaster":
         training = _for_forecasts(examples, validates)
@@ -87,6 +111,8 @@ def _unset(choices: Choices, settings: Settings) -> Choices:
 
 def _kind(data: Data, name: str, sample: list[np.ndarray], positions: set[Shape], is_sequence: bool) -> str:
     described = data.inputs[name]
+    if described.picture:
+        return "image"
     if data.train.windowed and len(described.shape) == 2:
         return "sequence"
     if described.columns:
@@ -137,6 +163,14 @@ def _for_tables(examples: int, validates: bool) -> Training:
     epochs = _between(4_000_000 // examples, 8, 200) if validates else _between(round(examples**0.4), 5, 20)
     dropout = 0.3 if examples < 10_000 else 0.15 if examples < 100_000 else 0.05
     return Training(batch_size, epochs, _between(epochs // 8, 2, 12), 0.003, 0.05, dropout)
+
+
+def _for_a_backbone(trained: str | None, examples: int, validates: bool) -> Training:
+    """`trained` names the backbone, unless it is frozen. A high rate would spoil its features."""
+    batch_size = _between(2 ** round(math.log2(math.sqrt(examples))), 16, 128)
+    epochs = _between(1_000_000 // examples, 3, 20) if validates else 3
+    rate = 1e-3 if trained is None else 1e-4 if trained.startswith("resnet") else 1e-5
+    return Training(batch_size, epochs, 4, rate, 0.05, 0.1)
 
 
 def _for_forecasts(examples: int, validates: bool) -> Training:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import zipfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tapetrain.backbones.published import BACKBONES, LAYER_PREFIX
 from tapetrain.base.errors import InputError
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.builtin import families, recipe
@@ -25,6 +26,7 @@ from tapetrain.settings import Choices, Settings
 if TYPE_CHECKING:
     from tapetrain.program.spec import Spec
 
+_BACKBONE_SIDE = 224
 # Also for a built-in model that is fine-tuned.
 HANDLING = Handling(
     has_known_code=True,
@@ -36,6 +38,8 @@ HANDLING = Handling(
 
 
 class BuiltInModel(ModelSource):
+    may_declare_a_picture_size = False
+
     def __init__(self, settings: Settings, checkpoint: Checkpoint | None) -> None:
         self.name, self._checkpoint = settings.model, checkpoint
         self.needs = DataNeeds(
@@ -49,6 +53,7 @@ class BuiltInModel(ModelSource):
             measures_inputs=settings.normalize != "false",
             is_built_from_statistics=True,
             holds_out_by_default=families.reads_by_kind(settings.model),
+            picture_side=_BACKBONE_SIDE if recipe.backbone_of(settings, has_pictures=True) else 64,
         )
 
     def check_settings(self, settings: Settings, resumes: bool) -> None:
@@ -56,8 +61,13 @@ class BuiltInModel(ModelSource):
             families.check_settings(settings)
         if settings.label_keys == ():
             raise InputError("A built-in model needs labels. To train without them, pass model=FILE.py:FUNCTION.")
+        if settings.backbone not in (None, "none") and settings.model != "auto":
+            raise InputError(f"model={settings.model} has no backbone. Leave out one of the two settings.")
         if settings.momentum and settings.optimizer is None:
             raise InputError("momentum does not apply to adam, the default. Use optimizer=sgd or rmsprop.")
+
+    def backbone(self, settings: Settings, has_pictures: bool) -> str | None:
+        return recipe.backbone_of(settings, has_pictures)
 
     def choose_tasks(self, data: Data, settings: Settings) -> Choices:
         return recipe.tasks(data, settings)
@@ -74,7 +84,10 @@ class BuiltInModel(ModelSource):
             stored = migrations.architecture_of(self._checkpoint.run, data, spec.heads, settings)
             model, padded, baselines = builtin.BuiltIn(saving.deserialize_keras_object(stored.config), stored.padded)
         else:
-            model, padded, baselines = builtin.build(data, spec.heads, settings)
+            height, width, _ = settings.picture_shape(_BACKBONE_SIDE)
+            size = (height or _BACKBONE_SIDE, width or _BACKBONE_SIDE)
+            backbone = cache(partial(spec.backbone, trainable=settings.freeze_backbone == "false", size=size))
+            model, padded, baselines = builtin.build(data, spec.heads, settings, backbone)
         spec.params.unread.clear()  # They have been checked against the families' settings.
         objective = MembersObjective if has_members(model) else None
         return BuiltModel(
@@ -92,12 +105,15 @@ class FineTunedModel(ModelSource):
     def __init__(self, saved: ModelSource, keras_file: Path) -> None:
         self._saved = saved
         with zipfile.ZipFile(keras_file) as archive:
-            self._family = json.loads(archive.read("config.json"))["config"]["name"]
+            config = json.loads(archive.read("config.json"))["config"]
+        self._family, self.may_declare_a_picture_size = config["name"], False
+        trainable = {layer["config"].get("name"): layer["config"].get("trainable") for layer in config["layers"]}
+        self._backbone = next((name for name in BACKBONES if trainable.get(LAYER_PREFIX + name)), None)
         self._has_recipe = self._family not in BUILT_IN_MODELS or families.reads_by_kind(self._family)
         self.needs = saved.needs._replace(fills_short_gaps=True, holds_out_by_default=self._has_recipe)
 
     def choose_settings(self, data: Data, settings: Settings) -> Choices:
-        return recipe.choose_for_fine_tuning(data, settings, self._family) if self._has_recipe else {}
+        return recipe.choose_for_fine_tuning(data, settings, self._family, self._backbone) if self._has_recipe else {}
 
     def build(self, spec: Spec, data: Data, settings: Settings) -> BuiltModel:
         from tapetrain.builtin.members import MembersObjective, has_members

@@ -6,6 +6,7 @@ from tapetrain.base.errors import InputError
 
 # Each host gets about the same number of a sharded channel's files, and all of a replicated channel's.
 SHARDED, REPLICATED = "ShardedByS3Key", "FullyReplicated"
+BACKBONE = "backbone"  # The channel that brings a backbone's weights.
 
 
 def is_setting(name: str) -> bool:

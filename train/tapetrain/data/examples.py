@@ -110,7 +110,7 @@ class Examples:
     def input_keys(self) -> list[str]:
         """As the setting would name them."""
         columns = self.inputs.values()
-        return [part.name for column in columns for part in column.table_columns] or [column.key for column in columns]
+        return list(self.layout.inputs) if self.layout else [column.key for column in columns]
 
     @property
     def labels_for_gaps(self) -> dict[str, Label]:

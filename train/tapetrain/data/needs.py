@@ -20,6 +20,7 @@ class DataNeeds(NamedTuple):
     # If so, the statistics cover every token, even under check=quick, and no example with the weight 0.
     is_built_from_statistics: bool = False
     holds_out_by_default: bool = False
+    picture_side: int = 224  # Unless image_size is set.
     inputs: Mapping[str, Input] = {}  # Those that an earlier job trained it on,
     layout: TableLayout | None = None  # and how its table was written.
     # If so, no column is known by its spelling or its metadata, or taken from a later file, and a row needs all labels.
@@ -28,4 +29,4 @@ class DataNeeds(NamedTuple):
 
     @property
     def input_columns(self) -> list[TableColumn]:
-        return [column for described in self.inputs.values() for column in described.columns]
+        return [column for described in self.inputs.values() for column in described.read_from]

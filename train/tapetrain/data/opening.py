@@ -63,7 +63,7 @@ def _files_by_split(
     listing: Listing, channels: Channels, settings: Settings, needs: DataNeeds, warnings: list[str], peers: Peers
 ) -> dict[str, SplitFiles]:
     if not listing[channels.given()["train"]][0].is_table:
-        if any(described.columns for described in needs.inputs.values()):
+        if any(described.read_from for described in needs.inputs.values()):
             raise InputError(f"The model was trained on a table, but {channels.train} holds arrays. Give a table.")
         return choose_splits(channels, listing, settings, warnings)
     from tapetrain.data.tables import convert_splits  # Late, since it imports pyarrow.
@@ -226,7 +226,10 @@ def describe_inputs(splits: dict[str, Examples], with_nan: Collection[str] = ())
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes)
         # A table's model takes missing values even if the training data had none.
         missing = splits["train"].takes_nan and first.dtype.kind == "f" and bool(first.table_columns)
-        described[name] = Input(shape, _fed_type(columns), first.table_columns, missing or name in with_nan)
+        shape = first.picture.pixels if first.picture and first.picture.pixels else shape
+        described[name] = Input(
+            shape, _fed_type(columns), first.table_columns, missing or name in with_nan, first.picture
+        )
     return described
 
 

@@ -106,6 +106,19 @@ class OpenedData:
         order = Order(len(train), settings.shuffle or "rows", settings.seed, train.example_bytes)
         return Data(splits, inputs, findings, order, column_statistics=by_column, peers=peers)
 
+    def glance(self) -> Data:
+        """The training data with its labels counted, but with few of its inputs read and none held out."""
+        splits = {"train": self.splits["train"]}
+        statistics = Check(self.settings, self.needs, self.peers, quick=True, measure_inputs=False).run(splits, {})
+        splits["train"] = train = sharding.with_samples(splits["train"], self.peers, trains=True)
+        inputs = describe_inputs(splits)
+        by_column = {name: measure(train, train.inputs[name], self.peers) for name in inputs if inputs[name].columns}
+        return Data(splits, inputs, Findings(statistics=statistics), Order(len(train)), column_statistics=by_column)
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(column.picture for column in self.splits["train"].inputs.values())
+
     def _staged(self) -> Splits:
         folders = [channel for channel in self.channels.given().values() if isinstance(channel, Path)]
         staged = staging.stage(plan_staging(self.splits, self.settings.shuffle), folders)

@@ -13,7 +13,7 @@ from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.formats.columns import Column, places_by_value
 
 Arrays = dict[str, np.ndarray]
-_MOST_READ_BYTES, BATCH_BYTES, _FEWEST = 2**28, 2**22, 32
+MOST_READ_BYTES, BATCH_BYTES, _FEWEST = 2**28, 2**22, 32
 
 
 def of_column(examples: Examples, column: Column, most: int = 256) -> list[np.ndarray]:
@@ -25,7 +25,7 @@ def of_column(examples: Examples, column: Column, most: int = 256) -> list[np.nd
     return [example for part in parts for example in examples.take(column, part)]
 
 
-def sampled(examples: Examples, most: int, most_read: int = _MOST_READ_BYTES) -> np.ndarray:
+def sampled(examples: Examples, most: int, most_read: int = MOST_READ_BYTES) -> np.ndarray:
     """The numbers of at most so many examples, in rising order. In large data they lie in few blocks, for speed."""
     count = min(len(examples), max(min(most, most_read // examples.example_bytes), _FEWEST))
     if count == len(examples):
@@ -75,7 +75,7 @@ def gathered(
     peers: Peers,
     keep: Callable[[Batch[np.ndarray]], Arrays],
     most_bytes: int = BATCH_BYTES,
-    most_read: int = _MOST_READ_BYTES,
+    most_read: int = MOST_READ_BYTES,
 ) -> Arrays:
     """What `keep` gives for a sample of the examples, with their `weights`. Those with the weight 0 are left out."""
     parts = []

@@ -20,6 +20,7 @@ from tapetrain.data.needs import DataNeeds
 from tapetrain.data.repeating_ids import find_repeating_ids
 from tapetrain.data.shards_of_tables import laid_out, with_all_columns, with_one_header
 from tapetrain.data.splits import SplitFiles
+from tapetrain.formats.pictures.folder import PictureFolder
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables import dates
 from tapetrain.formats.tables.column_types import Typed, find_types
@@ -78,6 +79,8 @@ def convert_splits(
     future = tuple(bundle.key for bundle in bundles if bundle.is_input and bundle.columns[0].is_known_ahead)
     keys = Keys(input_keys, tuple(roles.labels), roles.weights, roles.group or roles.ids, roles.time, future)
     layout = _layout(first, bundles, roles)
+    if layout.pictures and settings.window:
+        raise InputError(f"window cannot cut the pictures {some(layout.pictures)}. Put that column in ignore_keys.")
     if filled := [name for name in layout.inputs if name in partial]:
         warnings.append(f"Only some of the training files have the column {some(filled)}. It is missing in the others.")
     found = {"train": SplitFiles(conversion.sources(bundles), keys, facts, layout)}
@@ -109,7 +112,8 @@ def _layout(first: Source, bundles: list[Bundle], roles: _Roles) -> TableLayout:
     labels = tuple(bundle.columns[0] for bundle in bundles if bundle.key in roles.labels)
     is_numbered = all(name.isdecimal() for name in first.arrays)
     has_header = first.table.has_header if first.table else not is_numbered
-    return TableLayout(tuple(first.arrays), inputs, labels, first.separator, has_header)
+    pictures = tuple(bundle.key for bundle in bundles if bundle.columns[0].pixels)
+    return TableLayout(tuple(first.arrays), inputs, labels, first.separator, has_header, pictures)
 
 
 def _other_split(
@@ -235,6 +239,8 @@ def _usual_label(source: Source, names: list[str]) -> str:
 
 
 def _listing(source: Source) -> str:
+    if isinstance(source.table, PictureFolder):
+        return "A folder of pictures has the keys 'image' and, with a subfolder for each class, 'label'."
     if source.table and not source.table.has_header:
         last = len(source.arrays) - 1
         return f"It has no header, so its columns are named 0 to {last}: label_keys=0 takes the first for the label."
@@ -264,7 +270,11 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNe
     if own and settings.window and settings.time_key != NO_KEY and not needs.reads_tables_literally:
         own |= _as_times(train, own, roles, given)
     told = max(peers.gather({name: typed.model_dump() for name, typed in own.items()}), key=len)
-    return {name: known.get(name) or Typed(**told[name]) for name in names}
+    types = {name: known.get(name) or Typed(**told[name]) for name in names}
+    for typed in types.values():
+        if typed.column.type == "image" and not typed.column.pixels:
+            typed.column = replace(typed.column, pixels=settings.picture_shape(needs.picture_side))
+    return types
 
 
 def _as_times(train: list[Source], types: dict[str, Typed], roles: _Roles, given: Collection[str]) -> dict[str, Typed]:
@@ -341,12 +351,18 @@ def input_bundles(columns: Sequence[TableColumn], taken: Collection[str], allow_
     """Bundle the inputs by type. `taken` are the names of the table's columns."""
     by_key: dict[str, list[TableColumn]] = {}
     served = {serving_name(name) for name in taken}
+    pictures = [picture_bundle(column.name, column, is_read_often=True) for column in columns if column.pixels]
     for column in columns:
-        by_key.setdefault(unused_name(bundle_name(column), served), []).append(column)
-    return [
+        if not column.pixels:
+            by_key.setdefault(unused_name(bundle_name(column), served), []).append(column)
+    return pictures + [
         Bundle(key, tuple(some), is_input=True, refusal="" if allow_nan or some[0].dtype == "string" else NAN_REFUSAL)
         for key, some in by_key.items()
     ]
+
+
+def picture_bundle(key: str, column: TableColumn, is_read_often: bool = False) -> Bundle:
+    return Bundle(key, (column,), is_input=True, refusal="Each row needs its picture.", is_read_often=is_read_often)
 
 
 def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings, needs: DataNeeds) -> list[Bundle]:
@@ -393,6 +409,8 @@ def _label_column(typed: Typed, is_stated: bool, fills_gaps: bool) -> TableColum
             f"The label {name!r} has {typed.doubtful_word!r} beside a few whole numbers. If that is a class, set "
             f"column_types to {name}=category. If it is a missing value, set it to {name}=number."
         )
+    if type == "image":
+        raise InputError(f"The label {name!r} names pictures. For masks, save the pictures and the masks as arrays.")
     if type == "date":
         raise InputError(f"The label {name!r} holds dates. Predict a number, such as the days from another date.")
     if typed.twins and not is_stated:

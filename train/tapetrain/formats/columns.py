@@ -107,6 +107,10 @@ class Column(ABC):
         return self.stored.pieces[0].member.columns
 
     @property
+    def picture(self) -> TableColumn | None:
+        return self.stored.pieces[0].member.picture
+
+    @property
     def fed_dtype(self) -> np.dtype:
         """The type that a model gets. A table keeps float64 only for the columns that need it."""
         if self.table_columns and len(self.stored.shape) == 1:
@@ -266,6 +270,8 @@ class StoredColumn(Column):
     def locate(self, row: int, step: int = 0) -> str:
         owner = int(self._piece_of(np.array(row)))
         piece = self.pieces[owner]
+        if file := piece.member.file_of(int(row - self.starts[owner])):
+            return str(file)
         if piece.first_row is None:
             return self._name(piece)
         return f"Row {piece.first_row + row - self.starts[owner]} of {self._name(piece)}"

@@ -55,6 +55,7 @@ class Member:
     fault: str | None = None  # Why it cannot be read. This is an error only if the member is chosen.
     in_table: bool = field(default=False, kw_only=True)  # Whether it is a table's column, still to be converted.
     columns: tuple[TableColumn, ...] = field(default=(), kw_only=True)  # The columns that it was converted from.
+    picture: TableColumn | None = field(default=None, kw_only=True)  # The column of paths that it was decoded from.
 
     def __str__(self) -> str:
         return f"{self.key!r} in {self.path}"
@@ -88,6 +89,10 @@ class Member:
     def objects(self) -> np.ndarray | list[np.ndarray]:
         """Convert an object array to one plain array, or to one array per example where their shapes differ."""
         raise NotImplementedError
+
+    def file_of(self, row: int) -> Place | None:
+        """The file of this one example, if each has its own."""
+        return None
 
     def verify_parts(self, parts: list[tuple[int, int]]) -> None:
         """Verify the array from the CRC and the size of each consecutive part, which several hosts have read."""

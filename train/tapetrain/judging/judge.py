@@ -60,7 +60,7 @@ class Judge:
         examples = self.data.splits[split]
         for start in range(0, len(examples), step := 2**16):
             numbers = np.arange(start, min(start + step, len(examples)))
-            for some, batch, answers in self._answers_for(examples, numbers):
+            for some, batch, answers in self.answers_for(examples, numbers):
                 values = [predictions.reshape(len(some), -1) for predictions, _ in answers.values()]
                 infinite = [np.isinf(x).reshape(len(some), -1) for x in batch.inputs.values() if x.dtype.kind == "f"]
                 is_bad = np.hstack([np.zeros((len(some), 1), bool), *infinite, *(~np.isfinite(x) for x in values)])
@@ -71,10 +71,10 @@ class Judge:
     def answered(self, examples: Examples, most: int) -> Iterator[tuple[np.ndarray, Batch, Answers]]:
         """The model's answers for a sample of the examples, batch by batch, with their numbers."""
         if rows := self.served.network.rows:  # A stateful model needs whole batches, in their order.
-            return self._answers_for(examples, np.arange(min(len(examples), max(most // rows, 1) * rows)))
-        return self._answers_for(examples, sample.sampled(examples, most))
+            return self.answers_for(examples, np.arange(min(len(examples), max(most // rows, 1) * rows)))
+        return self.answers_for(examples, sample.sampled(examples, most))
 
-    def _answers_for(self, examples: Examples, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Batch, Answers]]:
+    def answers_for(self, examples: Examples, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Batch, Answers]]:
         network = self.served.network
         size = network.rows or self._batch_size(examples)
         with network.keeping_states(), cudnn.with_any_mask():

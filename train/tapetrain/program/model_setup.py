@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import cache
 
 from tapetrain import keras_compat
+from tapetrain.backbones import remembering
+from tapetrain.backbones.published import DEFAULT, Weights, find_weights
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import keras
@@ -22,13 +24,14 @@ from tapetrain.settings import MODEL_PREFIX, Settings
 
 
 def build_program(
-    source: ModelSource, data: Data, settings: Settings, batching: Batching
+    source: ModelSource, data: Data, settings: Settings, batching: Batching, resumes: bool
 ) -> tuple[BuiltModel, Program]:
-    heads = cache(lambda: infer_heads(data.splits, data.statistics, settings)[0])
-    spec = Spec(data.inputs, heads, settings.params, data.column_statistics)
+    spec = spec_of(data, settings, needs_weights=not resumes)
     keras.utils.set_random_seed(settings.seed)
     with _computing_in(settings.precision):
         built = source.build(spec, data, settings)
+        if not keras_compat.sees_gpu():
+            remembering.remember_in(built.model)
         network = _network(built.model, data, settings, batching)
         if cudnn.drop_where_wrong(keras_compat.all_layers(built.model)):  # Only now is every model built.
             network = _network(built.model, data, settings, batching)
@@ -42,6 +45,16 @@ def build_program(
     if program.objective and program.follows_fit:
         program.objective.validate_without_class_weights()
     return built, program
+
+
+def spec_of(data: Data, settings: Settings, needs_weights: bool) -> Spec:
+    """Without `needs_weights`, a backbone is not downloaded, and has random weights."""
+    heads = cache(lambda: infer_heads(data.splits, data.statistics, settings)[0])
+
+    def weights(name: str | None) -> Weights:
+        return find_weights(name or settings.backbone or DEFAULT, needs_weights)
+
+    return Spec(data.inputs, heads, settings.params, data.column_statistics, weights)
 
 
 def _network(model: keras.Model, data: Data, settings: Settings, batching: Batching) -> Network | None:

@@ -57,11 +57,16 @@ class BuiltModel(NamedTuple):
 class ModelSource(ABC):
     name = ""  # What a checkpoint calls the model. A user's own has no name.
     needs = DataNeeds()
+    may_declare_a_picture_size = True
 
     def check_settings(self, settings: Settings, resumes: bool) -> None:
         """Refuse settings that do not apply to the model. This reads no data."""
         if settings.normalize == "true":
             raise InputError("normalize=true is for built-in models: a job changes only the weights of yours.")
+
+    def backbone(self, settings: Settings, has_pictures: bool) -> str | None:
+        """The name or the folder of the backbone that the model is to be built with."""
+        return None if settings.backbone == "none" else settings.backbone
 
     def choose_tasks(self, data: Data, settings: Settings) -> Choices:
         """The part of `choose_settings` that `inspect` shows."""

@@ -59,7 +59,9 @@ def served_model(program: Program, card: ModelCard, data: Data, settings: Settin
             for name, head in program.format.scored_heads.items()
             if name in program.outputs
         }
-        inputs = {name: described for name, described in data.inputs.items() if described.columns or described.missing}
+        inputs = {
+            name: described for name, described in data.inputs.items() if described.read_from or described.missing
+        }
         card = card.model_copy(update={"heads": known, "inputs": inputs, "layout": data.train.layout})
         ranges = data.statistics["train"].ranges
         least = {name: ranges[name][0] for name in ranges if "int" in data.inputs[name].dtype}

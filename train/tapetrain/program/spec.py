@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tapetrain.backbones.published import Weights
+from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input, Shape, served_names
 from tapetrain.data.column_statistics import ColumnStatistics
@@ -47,9 +49,24 @@ class Spec:
         heads: Callable[[], dict[str, Head]],
         params: dict[str, Any],
         statistics: Mapping[str, list[ColumnStatistics]],
+        weights: Callable[[str | None], Weights],
     ) -> None:
         self.inputs, self.params = inputs, Params(params)
         self._heads, self._statistics = heads, statistics
+        self._weights = weights
+
+    def backbone(self, name: str | None = None, trainable: bool = False, size: tuple[int, int] | None = None) -> Any:
+        """A pretrained Keras model, from pixels of 0 to 255 to a row of features.
+
+        `name` defaults to the setting backbone, and `size` to that of the first input of pictures.
+        """
+        from tapetrain.backbones import networks
+
+        shapes = [described.shape for described in self.inputs.values() if len(described.shape) == 3]
+        height, width = size or (shapes[0][:2] if shapes else (None, None))
+        if not (height and width):
+            raise InputError("A backbone needs pictures of one size. Set image_size, or give spec.backbone a size.")
+        return networks.build(self._weights(name), (height, width), trainable)
 
     @cached_property
     def columns(self) -> dict[str, ColumnSpec]:

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from tapetrain import keras_compat
+from tapetrain.backbones import remembering
 from tapetrain.base import console, job_files
 from tapetrain.base.errors import InputError, JobError, blaming, first_line, is_out_of_memory
 from tapetrain.base.folders import replacing
-from tapetrain.base.inputs import by_column, column_inputs, served_names
+from tapetrain.base.inputs import Input, by_column, column_inputs, served_names
 from tapetrain.base.job_files import KERAS_FILE, MODEL_VERSION
 from tapetrain.base.runtime import keras, tf
 from tapetrain.baselines import kinds
@@ -26,7 +27,7 @@ from tapetrain.program.network import Network, changes_variables
 from tapetrain.program.quantiles import SUFFIX
 from tapetrain.program.served_model import ServedModel
 from tapetrain.program.trials import trial
-from tapetrain.serving import portability
+from tapetrain.serving import pictures, portability
 from tapetrain.serving.cleaning import Cleaner
 from tapetrain.serving.manifest import MASK, MASKS_SIGNATURE, REST_SIGNATURE, TYPES_SIGNATURE, Manifest, StoredLoss
 from tapetrain.serving.sharing import Model, answers_ignore_each_other
@@ -65,7 +66,8 @@ class Exporter:
             for table in self._cleaner.tables.values():
                 self._archive.track(table)
             rows = self.network.rows
-            specs = {name: tf.TensorSpec((rows, *spec.shape), spec.dtype, name) for name, spec in columns.items()}
+            sent = {name: Input((), "string") if spec.picture else spec for name, spec in columns.items()}
+            specs = {name: tf.TensorSpec((rows, *spec.shape), spec.dtype, name) for name, spec in sent.items()}
             self._add_endpoint("serve", self.network, specs, arrange=self._by_type)
             self._add_endpoint(TYPES_SIGNATURE, self.network, signature)
         else:
@@ -83,7 +85,7 @@ class Exporter:
     def _for_serving(self) -> Iterator[None]:
         """Trace the model with a check of its tokens, in operations that need neither cuDNN, XLA nor oneDNN."""
         checking = tokens.checked(may_be_negative=lambda layer: layer in self._wrapping)
-        with cudnn.switched_off(self._layers), portable.plain_operations(), checking:
+        with cudnn.switched_off(self._layers), portable.plain_operations(), checking, remembering.switched_off():
             yield
 
     def _add_endpoint(
@@ -105,10 +107,14 @@ class Exporter:
 
     def _by_type(self, columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         names = served_names(self.network.inputs)
-        return {
-            key: tf.stack([self._cleaner(column, columns[names[column.name]]) for column in described.columns], axis=-1)
-            for key, described in self.network.inputs.items()
-        }
+        inputs = {}
+        for key, described in self.network.inputs.items():
+            cells = [(column, columns[names[column.name]]) for column in described.read_from]
+            if shape := cells[0][0].pixels:
+                inputs[key] = pictures.decode(cells[0][1], shape)
+            else:
+                inputs[key] = tf.stack([self._cleaner(*pair) for pair in cells], axis=-1)
+        return inputs
 
     def _add_masks_endpoint(self) -> None:
         """Add a signature that also gives the masks, so that `evaluate` counts the positions that the job does."""
@@ -198,7 +204,8 @@ class Exporter:
         with loaded_for_serving(self._staged) as loaded:
 
             def model(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-                return loaded(by_column(self.network.inputs, inputs) or inputs)
+                files = {key: pictures.encode(inputs[key]) for key, it in self.network.inputs.items() if it.picture}
+                return loaded(by_column(self.network.inputs, inputs | files) or inputs)
 
             served = model(self.network.sample)
             if is_final and not (self.network.is_random or changes_variables(self.network.infer.graph.as_graph_def())):

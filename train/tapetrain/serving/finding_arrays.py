@@ -44,8 +44,10 @@ def find_data(
         from tapetrain.serving.finding_columns import open_table  # Late, since it imports pyarrow.
 
         found = FoundData(*open_table(archives, manifest, settings, id_key, needs_labels, last_windows))
-    elif any(described.columns for described in manifest.inputs.values()):
-        raise InputError(f"The model was trained on a table, but {path} holds arrays. Give a CSV or a Parquet file.")
+    elif any(described.read_from for described in manifest.inputs.values()):
+        raise InputError(
+            f"The model was trained on a table, but {path} holds arrays. Give a table, or a folder of pictures."
+        )
     else:
         found = _open_arrays(archives, wanted, manifest, settings.label_keys, id_key, needs_labels)
     return _as_examples(found, manifest, settings.label_keys, needs_labels, last_windows)

@@ -13,7 +13,7 @@ from tapetrain.data.keys import Keys
 from tapetrain.data.opening import open_examples
 from tapetrain.data.shards_of_tables import laid_out
 from tapetrain.data.splits import SplitFiles
-from tapetrain.data.tables import filler_for, unlabelled
+from tapetrain.data.tables import filler_for, picture_bundle, unlabelled
 from tapetrain.formats.columns import Column, open_columns
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
@@ -94,6 +94,9 @@ def open_table(
 def _input_bundles(source: Source, manifest: Manifest) -> list[Bundle]:
     bundles = []
     for name, described in manifest.read_inputs.items():
+        if described.picture:
+            bundles.append(picture_bundle(unused_name(name, source.arrays), described.picture))
+            continue
         names = manifest.column_names.get(name)
         named = [TableColumn(column, "number", "float32") for column in names] if isinstance(names, list) else []
         if not (columns := described.columns or tuple(named)):

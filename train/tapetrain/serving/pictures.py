@@ -2,8 +2,11 @@
 
 from functools import partial
 
+import numpy as np
+
 from tapetrain.base.runtime import tf
 from tapetrain.base.schema import PictureShape
+from tapetrain.formats.pictures.decoding import encoded
 
 _EXIF_BYTES = 4096  # The orientation is among the first tags.
 # The orientation's tag, type and count, in either byte order. Its value is the next byte.
@@ -13,6 +16,11 @@ _ORIENTATION_TAGS = (b"\x01\x12\x00\x03\x00\x00\x00\x01\x00", b"\x12\x01\x03\x00
 def decode(contents: tf.Tensor, shape: PictureShape) -> tf.Tensor:
     """From a batch of encoded files to their pixels. With an open size, they must be of one size."""
     return tf.map_fn(partial(_one, shape=shape), contents, fn_output_signature=tf.TensorSpec(shape, tf.uint8))
+
+
+def encode(pixels: np.ndarray) -> np.ndarray:
+    """Files that decode to exactly these pixels."""
+    return np.array([encoded(picture, "PNG") for picture in pixels], object)
 
 
 def _one(content: tf.Tensor, shape: PictureShape) -> tf.Tensor:

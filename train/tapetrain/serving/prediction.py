@@ -55,6 +55,8 @@ def run(
                 "--future needs a model that was trained with window and a horizon, and takes no --id-key."
             )
         settings = settings.model_copy(update={"label_keys": settings.label_keys or None})  # They tell the past.
+    if not id_key and manifest.layout and manifest.layout.pictures:
+        id_key = manifest.layout.pictures[0]
     examples, ids = find_data(path, manifest, split, settings, id_key=id_key, last_windows=future)
     _check_output(output, path, version)
     if future:

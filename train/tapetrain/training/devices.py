@@ -134,6 +134,7 @@ def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     return tf.distribute.MirroredStrategy(devices)
 
 
+@cache
 def _across_hosts(hosts: Hosts) -> tf.distribute.Strategy:
     gpus = len(tf.config.get_visible_devices("GPU"))
     # Unless it is asked for NCCL, TensorFlow sends the GPUs' gradients through the hosts' memory and gRPC.

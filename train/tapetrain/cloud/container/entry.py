@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tapetrain import job
+from tapetrain.backbones.published import FOLDER_VARIABLE
 from tapetrain.base import spelling
 from tapetrain.base.channels import Channels
 from tapetrain.base.console import some, warn
@@ -16,7 +17,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Output, Sync
 from tapetrain.cloud.container import script
 from tapetrain.cloud.container.checkpoint_sync import SageMakerSync
-from tapetrain.cloud.conventions import SHARDED, is_setting, refuse_sharded_npy_files
+from tapetrain.cloud.conventions import BACKBONE, SHARDED, is_setting, refuse_sharded_npy_files
 from tapetrain.cloud.fetching import fetch_model
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.settings import parse_settings, with_flags
@@ -106,9 +107,11 @@ def _channels(described: dict[str, Any], folders: dict[str, str], sharded: list[
             if name in sharded:
                 _check_shard(name, paths[role])
             slow |= role != "code" and mode == "FastFile"
+    if BACKBONE in described:
+        os.environ[FOLDER_VARIABLE] = folders[BACKBONE]
     if "train" not in paths:
         raise InputError(f"The job has no channel named train or training; it has {some(described) or 'none'}.")
-    if unused := set(described).difference(*_CHANNEL_NAMES.values(), ["sm_drivers"]):
+    if unused := set(described).difference(*_CHANNEL_NAMES.values(), ["sm_drivers", BACKBONE]):
         warn(f"The channel {some(sorted(unused))} is not read. A job reads {some(_CHANNEL_NAMES)}.")
     return Channels(**paths, slow=slow, on_network=_file_system_of(paths["train"]) in _NETWORK_FILE_SYSTEMS)
 

@@ -32,6 +32,14 @@ def decode(content: bytes, shape: PictureShape) -> np.ndarray:
         return np.asarray(pixels) if channels == 3 else np.asarray(pixels.convert("L"))[..., None]
 
 
+def encoded(pixels: np.ndarray, format: str, longest_side: int | None = None) -> bytes:
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    if longest_side:
+        image.thumbnail((longest_side, longest_side))
+    image.save(content := io.BytesIO(), format)
+    return content.getvalue()
+
+
 def size_of(content: bytes) -> tuple[int, int]:
     """The upright picture's height and width."""
     with _opened(content) as image:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from isal import isal_zlib
@@ -15,9 +16,10 @@ from isal import isal_zlib
 from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.hardware import host_cores
-from tapetrain.base.schema import PictureShape
+from tapetrain.base.schema import PictureShape, TableColumn
 from tapetrain.formats.members import Member, Rows, StoredRows
-from tapetrain.formats.pictures.decoding import MAX_BYTES, BadPicture, decode
+from tapetrain.formats.pictures.decoding import MAX_BYTES, BadPicture, decode, size_of
+from tapetrain.formats.sources import Array
 from tapetrain.storage import scratch
 from tapetrain.storage.file import Place
 from tapetrain.storage.spans import MOST_THREADS, ahead, in_threads
@@ -36,13 +38,14 @@ def place_of(folder: Place, cell: str) -> Place:
     return "s3://" + posixpath.normpath(posixpath.join(folder.removeprefix("s3://"), cell.replace("\\", "/")))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Paths:
     """One table's column of paths."""
 
     cells: Rows
     dtype: np.dtype
     count: int
+    table: Place
     folder: Place
 
     @property
@@ -50,8 +53,11 @@ class Paths:
         return host_cores() if isinstance(self.folder, Path) else max(host_cores(), 2 * MOST_THREADS)
 
     def take(self, rows: np.ndarray) -> list[Place]:
+        return [place_of(self.folder, cell) for cell in self.as_written(rows)]
+
+    def as_written(self, rows: np.ndarray) -> list[str]:
         self.cells.read(rows, self.dtype.itemsize, cells := np.empty(len(rows), self.dtype))
-        return [place_of(self.folder, cell.decode()) for cell in cells.tolist()]
+        return [cell.decode() for cell in cells.tolist()]
 
     def __iter__(self) -> Iterator[Place]:
         for start in range(0, self.count, 4096):
@@ -103,8 +109,13 @@ class Paths:
         with console.progress("Counting the broken pictures"):
             faults = filter(None, ahead(fault_of, self, self.threads))
             first, others = next(faults, "that was just read has changed"), sum(1 for _ in faults)
-        more = f", and {others:,} more cannot be read either. Mend them" if others else ". Mend it"
-        return InputError(f"The picture {first}{more}, or leave {'them' if others else 'it'} out.")
+        if others + 1 == self.count > 1:
+            return InputError(
+                f"The picture {first}, and no other can be read. A table's paths start from its own folder. "
+                "To train without these pictures, put their column in ignore_keys."
+            )
+        more = f", and {others:,} more cannot be read. Mend them, or leave them" if others else ". Mend it, or leave it"
+        return InputError(f"The picture {first}{more} out.")
 
 
 class PictureRows:
@@ -162,8 +173,8 @@ class PictureMember(Member):
     def rows(self) -> PictureRows:
         return self.reader
 
-    def where(self, row: int) -> str:
-        return str(self.reader.paths.take(np.array([row]))[0])
+    def file_of(self, row: int) -> Place:
+        return self.reader.paths.take(np.array([row]))[0]
 
     def scan(self) -> Iterator[np.ndarray]:
         step = max(min(_AT_ONCE, 2**24 // math.prod(self.shape[1:])), self.reader.paths.threads)
@@ -174,3 +185,42 @@ class PictureMember(Member):
             except _Broken:
                 raise self.reader.paths.first_fault() from None
             yield chunk
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class OnePicture(PictureMember):
+    """A picture at its own size."""
+
+    row: int
+
+    def rows(self) -> None:  # type: ignore[override]
+        return None
+
+    def file_of(self, row: int) -> Place:
+        return self.path
+
+    def whole(self) -> np.ndarray:
+        self.reader.read(np.array([self.row]), 0, pixels := np.empty(self.shape, np.uint8))
+        return pixels
+
+
+def array_of(path: Place, key: str, column: TableColumn, paths: Paths, checksum: str, keeps: bool) -> Array:
+    assert column.pixels
+    (height, width, channels), dtype = column.pixels, np.dtype(np.uint8)
+    common: dict[str, Any] = {
+        "picture": column,
+        "reader": PictureRows(paths, column.pixels, keeps),
+        "checksum": checksum,
+    }
+    if (height and width) or not paths.count:
+        return Array(
+            key, (PictureMember(path, key, (paths.count, height or 1, width or 1, channels), dtype, **common),)
+        )
+    try:
+        sizes = list(ahead(lambda place: (place, size_of(paths.content(place))), paths, paths.threads))
+    except BadPicture:
+        raise paths.first_fault() from None
+    members = (
+        OnePicture(place, key, (*size, channels), dtype, row=row, **common) for row, (place, size) in enumerate(sizes)
+    )
+    return Array(key, tuple(members), tuple(range(paths.count)))

@@ -20,7 +20,7 @@ _FEWEST_FOR_A_DATA_SET = 20
 
 class PictureFolder(Table):
     def __init__(self, path: Place, folder: Place, pictures: PictureFiles, top: Name, names: list[str]) -> None:
-        """The pictures are those below `top`. `names` are of the column of paths, and of the labels if there are any."""
+        """The pictures are those below `top`. `names` are of the paths, and of the labels if there are any."""
         super().__init__(path, names)
         self.folder, self._pictures, self._top = folder, pictures, top
 

@@ -60,12 +60,12 @@ def _holds_numbers(cells: pa.Array) -> bool:
 
 
 def _as_words(cells: pa.Array, column: TableColumn) -> pa.Array:
-    """An id stays exactly as it is. serving/cleaning.py does the rest alike, inside the SavedModel."""
+    """An id or a path stays exactly as it is. serving/cleaning.py does the rest alike, inside the SavedModel."""
     text = as_text(cells)
     if (pc.max(lengths := pc.binary_length(text)).as_py() or 0) > MAX_CELL_BYTES:
         row = pc.index(pc.greater(lengths, MAX_CELL_BYTES), True).as_py()
         raise BadCell(row, f"which is over the limit of {MAX_CELL_BYTES:,} bytes for a cell. Shorten it")
-    if column.type == "id":
+    if column.type in ("id", "image"):
         return text
     text = pc.utf8_trim_whitespace(text)
     if pc.string_is_ascii(text).false_count:  # An accent can be stored in two ways, and so can a space.

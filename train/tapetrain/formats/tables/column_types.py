@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from tapetrain.base.errors import InputError
 from tapetrain.base.schema import MISSING, TableColumn
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables import dates
 from tapetrain.formats.tables.cells import as_numbers
@@ -57,6 +58,9 @@ def find_types(
         samples, present = samples | later, present | later
     found = {}
     for name in names:
+        if given.get(name) == "image" or (not (name in given or is_literal) and _are_paths(present[name])):
+            found[name] = Typed(column=TableColumn(name, "image", "string"), missing=shares[name])
+            continue
         typed = _typed(name, samples[name], present[name], stored.get(name, pa.null()), given.get(name), is_literal)
         if typed.column.type == "date":
             typed.column = TableColumn(name, "date", "float64", _date_format(sources, name, present[name], given))
@@ -66,6 +70,12 @@ def find_types(
             typed.column = replace(typed.column, decimal_mark=marks[name].decimal, groups_thousands=marks[name].groups)
         found[name] = typed.model_copy(update={"missing": shares[name]})
     return found
+
+
+def _are_paths(values: pa.Array) -> bool:
+    """Whether nearly all values name picture files. A job fetches nothing from the web, so a URL is none."""
+    paths = [text for text in values[:100].to_pylist() if is_a_picture(text) and not re.match("https?://", text)]
+    return len(paths) > _NEARLY_ALL * len(values[:100])
 
 
 class _Marks(NamedTuple):

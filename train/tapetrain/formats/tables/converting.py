@@ -18,6 +18,7 @@ from tapetrain.base.hardware import host_cores
 from tapetrain.base.peers import ALONE, Peers
 from tapetrain.base.schema import CODE, TableColumn
 from tapetrain.formats.members import Member, MemberElsewhere, Rows, StoredRows
+from tapetrain.formats.pictures.files import Paths, array_of
 from tapetrain.formats.sources import Array, Source
 from tapetrain.formats.tables.cells import values_of
 from tapetrain.formats.tables.store import ConvertedMember, NumberRows, Spool, TextRows
@@ -40,6 +41,7 @@ class Bundle:
     needed: bool = False  # Whether a row with a missing value here is left out,
     filler: float | str | None = None  # unless this can stand in, and the row has another needed value.
     refusal: str = ""  # If a missing value is an error: what to do about it.
+    is_read_often: bool = False  # If so, its pictures are kept in scratch space once they are decoded.
 
     @property
     def is_text(self) -> bool:
@@ -74,7 +76,7 @@ class Conversion:
         names = list(dict.fromkeys(column.name for bundle in bundles for column in bundle.columns))
         spellings = [held_names(source, names) for source in sources]
         own: list[Any] = [None] * len(sources)
-        self._first_rows, done = [], 0
+        self._first_rows, self._peers, done = [], peers, 0
         with scratch.blaming_the_folder():
             self._writers = {bundle.key: _Writer(bundle) for bundle in bundles}
             with console.progress("Reading tables", 0, "rows") as progress:
@@ -104,11 +106,35 @@ class Conversion:
 
     def sources(self, bundles: Sequence[Bundle]) -> list[Source]:
         """The files as sources of arrays. `bundles` may have fewer columns than were converted."""
-        members = {bundle.key: list(self._members(self.settled(bundle))) for bundle in bundles}
+        arrays = {bundle.key: list(self._arrays(self.settled(bundle))) for bundle in bundles}
         return [
-            replace(source, arrays={key: Array(key, (of_files[number],)) for key, of_files in members.items()})
+            replace(source, arrays={key: of_files[number] for key, of_files in arrays.items()})
             for number, source in enumerate(self._sources)
         ]
+
+    def _arrays(self, bundle: Bundle) -> Iterator[Array]:
+        if not (shape := bundle.columns[0].pixels):
+            yield from (Array(bundle.key, (member,)) for member in self._members(bundle))
+            return
+        key, column, of_paths = bundle.key, bundle.columns[0], list(self._members(bundle))
+        paths = [
+            Paths(member.stored, member.dtype, member.shape[0], source.path, source.table.folder)
+            if source.table and isinstance(member, ConvertedMember)
+            else None
+            for source, member in zip(self._sources, of_paths, strict=True)
+        ]
+        told = zip(*self._peers.gather([own.checksum() if own and own.count else 0 for own in paths]), strict=True)
+        for member, own, checksums in zip(of_paths, paths, told, strict=True):
+            checksum = f"{member.fingerprint()} {max(checksums)}"
+            if None in shape and None in paths:
+                raise InputError("Sharded hosts need pictures of one size. Set image_size.")
+            if own:
+                yield array_of(member.path, key, column, own, checksum, bundle.is_read_often)
+            else:
+                sizes, dtype = (member.shape[0], *(size or 0 for size in shape)), np.dtype(np.uint8)
+                yield Array(
+                    key, (MemberElsewhere(member.path, key, sizes, dtype, picture=column, told_fingerprint=checksum),)
+                )
 
     def _members(self, bundle: Bundle) -> Iterator[Member]:
         key, converted = bundle.key, [column.name for column in self._bundles[bundle.key].columns]
@@ -245,7 +271,7 @@ def _note(seen: Seen, column: TableColumn, values: Any) -> None:
         seen.longest = max(seen.longest, pc.max(pc.binary_length(values)).as_py())
     elif not np.isnan(least := np.fmin.reduce(values)):
         seen.span = [min([float(least), *seen.span]), max([float(np.fmax.reduce(values)), *seen.span])]
-    if is_text and column.type != "id" and column.missing is None and len(seen.codes) < _MOST_CODES:
+    if is_text and column.type not in ("id", "image") and column.missing is None and len(seen.codes) < _MOST_CODES:
         is_digit = pc.ascii_is_decimal(pc.utf8_slice_codeunits(values, 0, 1))
         distinct = values.filter(is_digit).unique()
         codes = distinct.filter(pc.match_substring_regex(distinct, CODE)).to_pylist()

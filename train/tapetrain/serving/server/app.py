@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from tapetrain.serving.server.messages import JSON, MEDIA_TYPES, Invocation, Refusal, Reply
+from tapetrain.serving.server.messages import JSON, MEDIA_TYPES, PICTURE_TYPES, Invocation, Refusal, Reply
 
 MB = 2**20
 MOST_PAYLOAD_MB = 100  # SageMaker's limit for all the requests that a batch transform has open.
@@ -93,8 +93,8 @@ class _Invocations:
 
 def _content_type(header: str | None) -> str:
     name = (header or JSON).partition(";")[0].strip().lower()
-    if name not in MEDIA_TYPES:
-        raise Refusal(f"The Content-Type must be one of {', '.join(MEDIA_TYPES)}, but it is {name!r}.", 415)
+    if name not in (known := (*MEDIA_TYPES, *PICTURE_TYPES)):
+        raise Refusal(f"The Content-Type must be one of {', '.join(known)}, but it is {name!r}.", 415)
     return name
 
 

@@ -16,7 +16,8 @@ from tapetrain.base.schema import TableLayout
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.manifest import DEFAULT_SIGNATURE, REST_SIGNATURE, Manifest
 from tapetrain.serving.server import json_forms
-from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, Invocation, Refusal
+from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, PICTURE_TYPES, Invocation, Refusal
+from tapetrain.serving.server.pictures import pixels_of
 
 _SIGNATURES = (DEFAULT_SIGNATURE, REST_SIGNATURE, "serve", "")  # They all compute the same.
 
@@ -32,6 +33,12 @@ def decode(
     invocation: Invocation, inputs: dict[str, Input], layout: TableLayout | None = None, series: Manifest | None = None
 ) -> Question:
     """`series` is the manifest, if the model takes windows."""
+    pictures = {key: described.picture for key, described in inputs.items() if described.picture}
+    if invocation.content_type in PICTURE_TYPES and len(pictures) == len(inputs) == 1:
+        return Question({key: pixels_of(it, [invocation.body]) for key, it in pictures.items()}, invocation.labels)
+    if invocation.content_type not in (JSON, *JSON_LINES) and (pictures or invocation.content_type in PICTURE_TYPES):
+        how = ', with each picture as {"b64": ...}' if pictures else ""
+        raise Refusal(f"The model takes {_listed(inputs)}, so send {JSON}{how}.", 415)
     if series and not _takes_columns(inputs) and invocation.content_type != CSV:
         return _ends_of_arrays(invocation, inputs)
     if invocation.content_type in (JSON, *JSON_LINES):
@@ -63,7 +70,7 @@ def _ends_of_arrays(invocation: Invocation, inputs: dict[str, Input]) -> Questio
 
 
 def _takes_columns(inputs: dict[str, Input]) -> bool:
-    return any(described.columns for described in inputs.values())
+    return any(described.read_from for described in inputs.values())
 
 
 def _records() -> Any:
@@ -84,7 +91,7 @@ def _unfit(name: str, expected: Input, found: str) -> Refusal:
 
 def _from_json(invocation: Invocation, inputs: dict[str, Input], series: Manifest | None) -> Question:
     first, *others = inputs.values()
-    axes = None if others or first.columns else len(first.shape)
+    axes = None if others or first.read_from else len(first.shape)
     request = json_forms.as_request(invocation.body, invocation.content_type != JSON, served_names(inputs), axes)
     if ("instances" in request) == ("inputs" in request):
         raise Refusal(f'Send an object with either "instances" or "inputs". The model takes {_listed(inputs)}.')

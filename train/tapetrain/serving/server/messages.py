@@ -8,6 +8,7 @@ from tapetrain.base.console import shortened
 JSON, NPY, CSV = "application/json", "application/x-npy", "text/csv"
 JSON_LINES = ("application/jsonlines", "application/jsons", "application/jsonl", "application/x-ndjson")
 MEDIA_TYPES = (JSON, NPY, CSV, *JSON_LINES)
+PICTURE_TYPES = ("image/jpeg", "image/png", "image/webp", "image/bmp", "image/gif", "application/x-image")
 _LONGEST_ERROR = 1000  # It may quote the request.
 
 

@@ -23,6 +23,7 @@ from tapetrain.formats.tables.text import BadCell
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving.csv_text import column_names
 from tapetrain.serving.server.messages import Refusal
+from tapetrain.serving.server.pictures import pixels_of
 from tapetrain.serving.sharing import joined, row_count
 from tapetrain.storage.memory import FileInMemory
 
@@ -33,11 +34,18 @@ TAKES_NO_GAP = "but this model takes no missing value"
 
 def read(given: Any, by_column: bool, inputs: Mapping[str, Input]) -> Arrays:
     """Read examples that are one row each."""
-    columns = (of_columns if by_column else of_records)(given, served_names(inputs))
-    return {
-        key: np.stack([_without_gaps(column, columns[column.name], described) for column in described.columns], axis=-1)
-        for key, described in inputs.items()
-    }
+    served = served_names(inputs)
+    if len(served) == 1 and isinstance(given, list) and given and isinstance(given[0], dict) and "b64" in given[0]:
+        given, by_column = dict.fromkeys(served, given), True  # A lone picture needs no name.
+    columns, arrays = (of_columns if by_column else of_records)(given, served), {}
+    for key, described in inputs.items():
+        if described.picture:
+            arrays[key] = pixels_of(described.picture, columns[described.picture.name])
+        else:
+            arrays[key] = np.stack(
+                [_without_gaps(it, columns[it.name], described) for it in described.columns], axis=-1
+            )
+    return arrays
 
 
 def names_column(given: Any, name: str) -> bool:

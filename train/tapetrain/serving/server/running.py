@@ -77,7 +77,7 @@ def prepare(options: Options) -> tuple[uvicorn.Server, socket.socket]:
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     rows = {f"input {name}": f"{spec.dtype} of shape {shape_text(spec)}" for name, spec in manifest.inputs.items()}
-    if columns := [column for spec in manifest.inputs.values() for column in spec.columns]:
+    if columns := [column for spec in manifest.inputs.values() for column in spec.read_from]:
         by_type = {column.type: [other.name for other in columns if other.type == column.type] for column in columns}
         rows = {f"{type} columns": console.some(names, 30) for type, names in by_type.items()}
     rows["outputs"] = ", ".join(model.outputs) + describe_thresholds(thresholds)

@@ -10,6 +10,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.cloud.launcher.launch.sources import DATA_SUFFIXES, Source
 from tapetrain.cloud.s3 import S3
 from tapetrain.formats.listing import Entry, data_files
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.formats.recognising import DATA_FILES
 from tapetrain.storage import boto
 from tapetrain.storage.spans import MOST_THREADS
@@ -55,6 +56,8 @@ def warn_if_unclear(source: Source) -> None:
 def _has_data(prefix: str, objects: dict[str, int], s3: S3) -> bool:
     """Judge the objects as the job will, which refuses some folders."""
     start = prefix.rindex("/") + 1
+    if any(map(is_a_picture, objects)):
+        return True
     files = {uri: size for uri, size in objects.items() if not uri.endswith("/")}
     entries = {tuple(uri[start:].split("/")): Entry(partial(s3.file, uri), not size) for uri, size in files.items()}
     try:

@@ -7,12 +7,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tapetrain.backbones.published import FILE, find_weights
 from tapetrain.base import console, model_places
 from tapetrain.base.errors import InputError
 from tapetrain.base.job_files import CLASS_FILES, KERAS_FILE
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.cloud.launcher.launch.code_folder import sort_files
 from tapetrain.cloud.launcher.launch.model_files import FILE_SETTINGS, check_local
+from tapetrain.cloud.launcher.launch.pictures import Named, files_of
 from tapetrain.cloud.s3 import is_uri
 from tapetrain.formats.finding import find_sources, suffix_of
 from tapetrain.formats.recognising import FORMATS, suffix_by_name
@@ -35,15 +37,21 @@ class Source:
         return {name: path.stat().st_size for name, path in self.files.items()} | self.objects
 
 
-def data_source(place: str, input_mode: str, uploads: str) -> Source:
+def data_source(place: str, input_mode: str, uploads: str, pictures: tuple[Named, ...] = ()) -> Source:
     """The source of a data channel. Local files will go below the S3 folder `uploads`."""
     if not is_uri(place):
-        return _local(_archive_files(Path(place)), uploads)
+        return _local(_archive_files(Path(place)) | files_of(Path(place), pictures), uploads)
     if input_mode != "FastFile" or place.endswith("/"):
         return Source(place)
     if place.lower().endswith(DATA_SUFFIXES):
         raise InputError(f"FastFile mounts a folder, but {place} does not end with a slash. Name the folder, with one.")
     return Source(place + "/")
+
+
+def backbone_source(backbone: str, uploads: str) -> Source:
+    file = find_weights(backbone).file
+    assert file
+    return _local({FILE: file}, uploads)
 
 
 def code_source(given: Code, code: str | None, uploads: str) -> tuple[Source | None, dict[str, str]]:
@@ -133,7 +141,7 @@ def _archive_files(channel: Path) -> dict[str, Path]:
         suffix = "" if suffix_by_name(channel.name) else suffix_of(LocalFile(channel))
         return {channel.name.lstrip(".") + suffix: channel}
     paths = {Path(array.members[0].path) for archive in archives for array in archive.arrays.values()}
-    return {path.relative_to(channel).as_posix(): path for path in paths}
+    return {path.relative_to(channel).as_posix(): path for path in paths if path.is_file()}
 
 
 def _with_classes(file: Path) -> set[Path]:

@@ -11,6 +11,7 @@ from botocore.exceptions import ClientError
 from tapetrain.base import console
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.cloud.launcher import instances
+from tapetrain.cloud.launcher.launch.pictures import Named
 from tapetrain.cloud.launcher.launch.sources import Source
 from tapetrain.cloud.s3 import S3
 from tapetrain.formats.recognising import suffix_by_name
@@ -29,6 +30,7 @@ class Scratch(NamedTuple):
     least_bytes: int  # Of all the local data. With shuffle unset, a job that lacks room reads in blocks instead.
     ample_bytes: int
     by_rows: bool = True  # Only then is deflated training data inflated to the disk.
+    pictures: tuple[Named, ...] = ()  # The job keeps as many of these in scratch space as it has room for.
 
 
 def measure(sources: dict[str, Source], scratch: Scratch, input_mode: str, s3: S3 | None) -> Space:

@@ -1,0 +1,52 @@
+"""What model=auto builds for picture files: a pretrained backbone, under a linear model that training corrects."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from tapetrain.builtin.convolutional import Convolutional
+from tapetrain.builtin.family import BaselineInputs, Features, InputFacts, Request, layers, ops
+from tapetrain.settings import Fraction
+
+
+class Pretrained(Convolutional):
+    name, axes, suits = "pretrained", 2, ("pretrained", "pretrained_channels_first")
+
+    class Settings(BaseModel):
+        dropout: Fraction = 0.1
+
+    def __init__(self, facts: InputFacts, params: dict[str, Any]) -> None:
+        super().__init__(facts, params)
+        self.positions = ()  # Its features are of the whole picture.
+
+    def features(self, x: Any, request: Request) -> Features:
+        assert self.facts.backbone
+        backbone, x = self.facts.backbone(), self._as_pixels(self.channels_last(x))
+        size = backbone.input.shape[1:3]
+        if x.shape[1:3] != size:
+            x = layers.Resizing(*size, dtype="float32")(x)
+        if backbone.trainable:
+            x = _augmented(x, size)
+        values = ops.cast(backbone(x), "float32")
+        return Features(
+            layers.Dropout(self.settings.dropout)(values), baseline_inputs=BaselineInputs(values, "corrected")
+        )
+
+    def _as_pixels(self, x: Any) -> Any:
+        """Three channels of 0 to 255. An array may also be grey, or hold values of 0 to 1."""
+        least, greatest = 0.0, 255.0
+        if self.facts.dtype != "uint8":
+            values = np.concatenate([example.ravel() for example in self.facts.sample])
+            least, greatest = np.nanmin(values), np.nanmax(values)
+        if x.shape[-1] not in (1, 3) or least < 0 or greatest > 255:
+            raise self.unfit("pictures in grey or RGB, with values of 0 to 255 or of 0 to 1")
+        x = layers.Rescaling(255, dtype="float32")(x) if greatest <= 1 else x
+        return ops.repeat(x, 3, axis=-1) if x.shape[-1] == 1 else x
+
+
+def _augmented(x: Any, size: tuple[int, int]) -> Any:
+    """Shift the picture and vary its light. There is no flip, since that would change letters and signs."""
+    margin, options = max(min(size) // 16, 1), {"dtype": "float32"}
+    x = layers.RandomCrop(*size, **options)(layers.ZeroPadding2D(margin, **options)(x))
+    return layers.RandomContrast(0.15, **options)(layers.RandomBrightness(0.1, **options)(x))
