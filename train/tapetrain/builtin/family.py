@@ -38,6 +38,12 @@ Sizes = Annotated[
 ]
 
 
+class Backbone(NamedTuple):
+    features: Callable[..., Any]  # As `spec.backbone`.
+    size: tuple[int, int]
+    trainable: bool
+
+
 @dataclass(frozen=True)
 class InputFacts:
     """What a family is told about its input."""
@@ -52,7 +58,7 @@ class InputFacts:
     statistics: InputStatistics | None  # None if the input is not standardised.
     sample: Sequence[np.ndarray] = ()  # Some training examples, as they were saved.
     validates: bool = False  # Whether the job has validation data.
-    backbone: Callable[[], Any] | None = None  # Gives the model's pretrained network.
+    backbone: Backbone | None = None
 
 
 class Request(NamedTuple):

@@ -1,7 +1,7 @@
 """Put a built-in model together: one branch per input, joined, and the last layers of each head."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,7 +15,17 @@ from tapetrain.baselines.fitting import mean_and_spread
 from tapetrain.baselines.known import readings_of
 from tapetrain.builtin import column_encoding, families, forecaster, known_ahead, last_layers
 from tapetrain.builtin.column_encoding import Columns
-from tapetrain.builtin.family import BaselineInputs, Family, Features, InputFacts, Request, layers, models, ops
+from tapetrain.builtin.family import (
+    Backbone,
+    BaselineInputs,
+    Family,
+    Features,
+    InputFacts,
+    Request,
+    layers,
+    models,
+    ops,
+)
 from tapetrain.builtin.forecaster import Forecasted
 from tapetrain.builtin.known_ahead import Known
 from tapetrain.data.prepared import Data
@@ -31,7 +41,7 @@ class BuiltIn(NamedTuple):
     baselines: Mapping[str, BaselineInputs | None] = {}  # By head, of a new model that is to start as the baseline.
 
 
-def build(data: Data, heads: dict[str, Head], settings: Settings, backbone: Callable[[], Any]) -> BuiltIn:
+def build(data: Data, heads: dict[str, Head], settings: Settings, backbone: Backbone) -> BuiltIn:
     by_kind = families.reads_by_kind(settings.model)
     kinds = families.kinds_by_input(settings.params["reads"], data.past_inputs) if by_kind else {}
     inputs, branches, arrays = _input_layers(data), [], []

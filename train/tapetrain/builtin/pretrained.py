@@ -22,13 +22,12 @@ class Pretrained(Convolutional):
 
     def features(self, x: Any, request: Request) -> Features:
         assert self.facts.backbone
-        backbone, x = self.facts.backbone(), self._as_pixels(self.channels_last(x))
-        size = backbone.input.shape[1:3]
+        (features, size, trainable), x = self.facts.backbone, self._as_pixels(self.channels_last(x))
         if x.shape[1:3] != size:
             x = layers.Resizing(*size, dtype="float32")(x)
-        if backbone.trainable:
+        if trainable:
             x = _augmented(x, size)
-        values = ops.cast(backbone(x), "float32")
+        values = ops.cast(features(x, trainable=trainable), "float32")
         return Features(
             layers.Dropout(self.settings.dropout)(values), baseline_inputs=BaselineInputs(values, "corrected")
         )
@@ -48,5 +47,9 @@ class Pretrained(Convolutional):
 def _augmented(x: Any, size: tuple[int, int]) -> Any:
     """Shift the picture and vary its light. There is no flip, since that would change letters and signs."""
     margin, options = max(min(size) // 16, 1), {"dtype": "float32"}
-    x = layers.RandomCrop(*size, **options)(layers.ZeroPadding2D(margin, **options)(x))
-    return layers.RandomContrast(0.15, **options)(layers.RandomBrightness(0.1, **options)(x))
+    varied = layers.RandomCrop(*size, **options)(layers.ZeroPadding2D(margin, **options)(x))
+    varied = layers.CenterCrop(*size, **options)(varied)  # Outside training, RandomCrop crops nothing.
+    varied = layers.RandomContrast(0.15, **options)(layers.RandomBrightness(0.1, **options)(varied))
+    # Those layers also act in a plain call of the model. Dropout does not, so it tells whether this is training.
+    is_training = ops.not_equal(layers.Dropout(0.5, **options)(ops.ones_like(x[:, :1, :1, :1])), 1)
+    return ops.where(is_training, varied, x)

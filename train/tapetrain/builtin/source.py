@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.builtin import families, recipe
 from tapetrain.builtin import model as builtin
-from tapetrain.builtin.family import saving
+from tapetrain.builtin.family import Backbone, saving
 from tapetrain.checkpoints import migrations
 from tapetrain.checkpoints.checkpoint import Checkpoint
 from tapetrain.data.needs import DataNeeds
@@ -86,7 +86,7 @@ class BuiltInModel(ModelSource):
         else:
             height, width, _ = settings.picture_shape(_BACKBONE_SIDE)
             size = (height or _BACKBONE_SIDE, width or _BACKBONE_SIDE)
-            backbone = cache(partial(spec.backbone, trainable=settings.freeze_backbone == "false", size=size))
+            backbone = Backbone(spec.backbone, size, trainable=settings.freeze_backbone == "false")
             model, padded, baselines = builtin.build(data, spec.heads, settings, backbone)
         spec.params.unread.clear()  # They have been checked against the families' settings.
         objective = MembersObjective if has_members(model) else None

@@ -53,20 +53,21 @@ class Spec:
     ) -> None:
         self.inputs, self.params = inputs, Params(params)
         self._heads, self._statistics = heads, statistics
-        self._weights = weights
+        self._weights, self._backbones = weights, dict[tuple, Any]()
 
-    def backbone(self, name: str | None = None, trainable: bool = False, size: tuple[int, int] | None = None) -> Any:
-        """A pretrained Keras model, from pixels of 0 to 255 to a row of features.
+    def backbone(self, pixels: Any, name: str | None = None, trainable: bool = False) -> Any:
+        """Give a pretrained network's features for a Keras tensor of pixels from 0 to 255.
 
-        `name` defaults to the setting backbone, and `size` to that of the first input of pictures.
+        `name` defaults to the setting backbone. Pictures of one size share the network.
         """
         from tapetrain.backbones import networks
 
-        shapes = [described.shape for described in self.inputs.values() if len(described.shape) == 3]
-        height, width = size or (shapes[0][:2] if shapes else (None, None))
-        if not (height and width):
-            raise InputError("A backbone needs pictures of one size. Set image_size, or give spec.backbone a size.")
-        return networks.build(self._weights(name), (height, width), trainable)
+        _, *size, channels = pixels.shape
+        if len(size) != 2 or None in size or channels != 3:
+            raise InputError(f"A backbone takes pictures of a fixed (height, width, 3), but not {pixels.shape[1:]}.")
+        if (key := (name, trainable, *size)) not in self._backbones:
+            self._backbones[key] = networks.build(self._weights(name), (size[0], size[1]), trainable)
+        return self._backbones[key](pixels)
 
     @cached_property
     def columns(self) -> dict[str, ColumnSpec]:

@@ -31,7 +31,8 @@ def verdicts(summary: RunSummary) -> list[Verdict]:
     found += _on_the_weights(summary)
     found += _on_coverage(summary)
     if summary.has_fitted:
-        found += _on_overfitting(history, final.get("epoch", math.inf), summary)
+        is_good = any(verdict.tone == "good" for verdict in found)
+        found += _on_overfitting(history, final.get("epoch", math.inf), is_good, summary)
     if summary.metrics["status"] == "completed" and not summary.stopped_early:
         found += _on_the_length(history)
     return found
@@ -131,7 +132,7 @@ def _on_class_weights(scorecard: Scorecard, has_threshold: bool) -> Iterator[Ver
         )
 
 
-def _on_overfitting(history: list[dict], exported: float, summary: RunSummary) -> Iterator[Verdict]:
+def _on_overfitting(history: list[dict], exported: float, is_good: bool, summary: RunSummary) -> Iterator[Verdict]:
     history = [record for record in history if None not in (record.get("loss"), record.get("val_loss"))]
     if len(history) < 3:
         return
@@ -148,6 +149,8 @@ def _on_overfitting(history: list[dict], exported: float, summary: RunSummary) -
             f"training loss fell from {best['loss']:.4g} to {last['loss']:.4g}. The exported weights are from "
             f"{'before' if spared else 'after'} that{_advice_on_overfitting(spared, summary)}.",
         )
+    elif is_good and best is last:  # A gap does no harm to a model that beats the baselines and still gains.
+        return
     elif last["loss"] >= 0 and recent > 2 * last["loss"] + 0.2 * abs(first["val_loss"]) and exported >= last["epoch"]:
         yield Verdict(
             "bad",

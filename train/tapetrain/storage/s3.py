@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -150,8 +149,10 @@ def read_object(client: Any, uri: str, most: int) -> bytes:
     bucket, key = split(uri)
 
     def get() -> bytes:
-        with _requests, client.get_object(Bucket=bucket, Key=key)["Body"] as body:
-            return b"".join(islice(body.iter_chunks(_SPAN_BYTES), -(-most // _SPAN_BYTES)))
+        with _requests:
+            answer = client.get_object(Bucket=bucket, Key=key)
+            with answer["Body"]:
+                return answer["Body"].read(None if answer["ContentLength"] <= most else most)
 
     with _naming(uri):
         try:

@@ -34,6 +34,7 @@ class Beginnings:
     def of(cls, examples: Examples, per_row: PerRow) -> list["Beginnings"]:
         """One for each way in which the largest input could hold windows."""
         inputs = {name: x for name, x in examples.inputs.items() if x.dtype.kind in "biuf" and not x.ragged}
+        inputs = {name: x for name, x in inputs.items() if not x.picture}
         name = max(inputs, key=lambda name: math.prod(inputs[name].largest), default="")
         if examples.windowed or not name or math.prod(inputs[name].largest) < 3:
             return []

@@ -3,12 +3,15 @@
 import math
 import os
 import posixpath
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from isal import isal_zlib
@@ -24,7 +27,8 @@ from tapetrain.storage import scratch
 from tapetrain.storage.file import Place
 from tapetrain.storage.spans import MOST_THREADS, ahead, in_threads
 
-_AT_ONCE, _SAMPLED = 64, 32
+T = TypeVar("T")
+_AT_ONCE, _SAMPLED, _SECONDS_TO_COUNT = 64, 32, 60
 _SHARE_OF_SCRATCH = 0.5
 
 
@@ -47,6 +51,8 @@ class Paths:
     count: int
     table: Place
     folder: Place
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _refusals: list[InputError] = field(default_factory=list)
 
     @property
     def threads(self) -> int:
@@ -63,7 +69,7 @@ class Paths:
         for start in range(0, self.count, 4096):
             yield from self.take(np.arange(start, min(start + 4096, self.count)))
 
-    def content(self, place: Place) -> bytes:
+    def _content(self, place: Place) -> bytes:
         try:
             if isinstance(place, Path):
                 with place.open("rb") as file:
@@ -87,35 +93,40 @@ class Paths:
         crc = 0
         for place in self.take(np.unique(np.linspace(0, self.count - 1, _SAMPLED, dtype=np.int64))):
             with suppress(BadPicture):  # The checking pass names it.
-                crc = isal_zlib.crc32(self.content(place), crc)
+                crc = isal_zlib.crc32(self._content(place), crc)
         for place in self:
             with suppress(OSError):
                 crc = isal_zlib.crc32(b"%d " % place.stat().st_size, crc) if isinstance(place, Path) else crc
         return crc
 
-    def fault(self, row: int, bad: BadPicture) -> InputError:
-        return InputError(f"The picture {self.take(np.array([row]))[0]} {bad}. Mend it, or leave it out.")
+    def _refusal(self, place: Place, bad: BadPicture) -> InputError:
+        """Name this picture, and count the others that cannot be read, for a minute at most."""
 
-    def first_fault(self) -> InputError:
-        """Name the first picture that cannot be read, and count the others."""
+        def is_broken(other: Place) -> bool:
+            with suppress(BadPicture):
+                decode(self._content(other), (1, 1, 3))
+                return False
+            return other != place
 
-        def fault_of(place: Place) -> str:
-            try:
-                decode(self.content(place), (1, 1, 3))
-            except BadPicture as bad:
-                return f"{place} {bad}"
-            return ""
-
+        deadline = time.monotonic() + _SECONDS_TO_COUNT
         with console.progress("Counting the broken pictures"):
-            faults = filter(None, ahead(fault_of, self, self.threads))
-            first, others = next(faults, "that was just read has changed"), sum(1 for _ in faults)
+            others = sum(ahead(is_broken, takewhile(lambda _: time.monotonic() < deadline, self), self.threads))
         if others + 1 == self.count > 1:
             return InputError(
-                f"The picture {first}, and no other can be read. A table's paths start from its own folder. "
+                f"The picture {place} {bad}, and no other can be read. A table's paths start from its own folder. "
                 "To train without these pictures, put their column in ignore_keys."
             )
-        more = f", and {others:,} more cannot be read. Mend them, or leave them" if others else ". Mend it, or leave it"
-        return InputError(f"The picture {first}{more} out.")
+        count = f"{'at least ' if time.monotonic() > deadline else ''}{others:,}"
+        more = f", and {count} more cannot be read. Mend them, or leave them" if others else ". Mend it, or leave it"
+        return InputError(f"The picture {place} {bad}{more} out.")
+
+    def read(self, place: Place, reading: Callable[[bytes], T]) -> T:
+        try:
+            return reading(self._content(place))
+        except BadPicture as bad:
+            with self._lock:  # Several threads may meet a broken one.
+                self._refusals[:] = self._refusals or [self._refusal(place, bad)]
+            raise self._refusals[0] from None
 
 
 class PictureRows:
@@ -147,19 +158,12 @@ class PictureRows:
         in_threads(fill, range(len(rows)), self.paths.threads)
 
     def _decoded(self, row: int, place: Place) -> np.ndarray:
-        try:
-            pixels = decode(self.paths.content(place), self._shape)
-        except BadPicture as bad:
-            raise _Broken(self.paths.fault(row, bad)) from None
+        pixels = self.paths.read(place, partial(decode, shape=self._shape))
         if row < self._room:
             with suppress(OSError):  # A full disk only costs time.
                 self._file.write(row * self._bytes, pixels.tobytes())
                 self._is_kept[row] = True
         return pixels
-
-
-class _Broken(InputError):
-    pass
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -180,10 +184,7 @@ class PictureMember(Member):
         step = max(min(_AT_ONCE, 2**24 // math.prod(self.shape[1:])), self.reader.paths.threads)
         for start in range(0, self.shape[0], step):
             chunk = np.empty((min(step, self.shape[0] - start), *self.shape[1:]), np.uint8)
-            try:
-                self.reader.read(np.array([start]), chunk[0].nbytes, chunk, len(chunk))
-            except _Broken:
-                raise self.reader.paths.first_fault() from None
+            self.reader.read(np.array([start]), chunk[0].nbytes, chunk, len(chunk))
             yield chunk
 
 
@@ -216,10 +217,7 @@ def array_of(path: Place, key: str, column: TableColumn, paths: Paths, checksum:
         return Array(
             key, (PictureMember(path, key, (paths.count, height or 1, width or 1, channels), dtype, **common),)
         )
-    try:
-        sizes = list(ahead(lambda place: (place, size_of(paths.content(place))), paths, paths.threads))
-    except BadPicture:
-        raise paths.first_fault() from None
+    sizes = list(ahead(lambda place: (place, paths.read(place, size_of)), paths, paths.threads))
     members = (
         OnePicture(place, key, (*size, channels), dtype, row=row, **common) for row, (place, size) in enumerate(sizes)
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapetrain.base.errors import InputError
 from tapetrain.data.examples import Splits
+from tapetrain.formats.pictures.decoding import size_of
 from tapetrain.formats.pictures.files import Paths, PictureMember, place_of
 
 
@@ -36,7 +37,6 @@ def files_of(channel: Path, named: tuple[Named, ...]) -> dict[str, Path]:
                     f"{table} names the picture {cell!r}, which the job would not find. "
                     f"Put the pictures below {root}, and write their paths from the table's folder."
                 )
-            if not place.is_file():
-                raise paths.first_fault()
+            paths.read(place, size_of)  # A missing file is refused before the job is billed.
             files[name] = place
     return files

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tapetrain.backbones.published import BACKBONES
 from tapetrain.base import console, spelling
 from tapetrain.base.channels import Channels, is_function
 from tapetrain.base.errors import InputError
@@ -13,10 +14,12 @@ from tapetrain.base.names import SPLITS, serving_name, split_of_key
 from tapetrain.cloud import conventions
 from tapetrain.cloud.launcher import instances, limits, metric_patterns
 from tapetrain.cloud.launcher.launch import model_files, prefixes, preflight, volume
+from tapetrain.cloud.launcher.launch.pictures import named_in
 from tapetrain.cloud.launcher.launch.sources import (
     DATA_SUFFIXES,
     Code,
     Source,
+    backbone_source,
     code_file,
     code_of,
     code_source,
@@ -27,6 +30,7 @@ from tapetrain.cloud.s3 import S3, is_uri
 from tapetrain.data.holdout.holding_out import may_hold_out
 from tapetrain.data.opening import find_splits
 from tapetrain.data.prepared import converted_bytes, plan_staging
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.model_sources import model_source
 from tapetrain.settings import LABEL_SETTINGS, Settings, canonical_name, parse_settings
 
@@ -48,6 +52,8 @@ class Job:
         for name, source in self.sources.items():
             if not source.files:
                 self.sources[name] = prefixes.resolve(name, source, s3)
+        if any(map(is_a_picture, self.sources["train"].objects)):
+            _bring_the_backbone(self.request, self.sources, options, self.settings, has_pictures=True)
         if (code := self.sources.get("code")) and code.objects:
             for value, name in self.code.items():
                 model_files.check_in_s3(name, code_file(self.places[value]), code.uri, code.objects)
@@ -90,9 +96,12 @@ def prepare(
     code = {value: name for trial in (settings, *variants) for value, name in code_of(trial).items()}
     uploads, sharded = options.folder("inputs"), settings.sharded == "true"
     code_channel, places = code_source(code, options.code, uploads)
-    sources = {name: data_source(place, options.input_mode, uploads) for name, place in options.data.items()}
+    sources = {
+        name: data_source(place, options.input_mode, uploads, scratch.pictures) for name, place in options.data.items()
+    }
     if sharded:
         sources = {name: replace(source, shards=options.instance_count) for name, source in sources.items()}
+    _bring_the_backbone(request, sources, options, settings, bool(scratch.pictures))
     if code_channel:
         sources["code"] = code_channel
     for name in model_files.FILE_SETTINGS:
@@ -131,8 +140,21 @@ def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list
     least, ample = (plan_staging(splits, order).scratch_bytes for order in (settings.shuffle or "blocks", shuffle))
     if splits["train"].table:
         least = ample = converted_bytes(splits)
+    pixels = sum(column.nbytes for part in splits.values() for column in part.inputs.values() if column.picture)
+    # Decoded pictures need no room, and are kept in up to half of what there is.
+    scratch = volume.Scratch(max(least - pixels, 0), ample + pixels, pictures=named_in(splits))
     held_out = ["validation"] if may_hold_out(settings, needs) else []
-    return list(splits["train"].labels), [*splits, *held_out, *options.data], volume.Scratch(least, ample)
+    return list(splits["train"].labels), [*splits, *held_out, *options.data], scratch
+
+
+def _bring_the_backbone(
+    request: dict[str, Any], sources: dict[str, Source], options: Options, settings: Settings, has_pictures: bool
+) -> None:
+    """Its weights go as a channel, since a job may have no network."""
+    if backbone := model_source(settings).backbone(settings, has_pictures):
+        sources[conventions.BACKBONE] = backbone_source(backbone, options.folder("inputs"))
+        if backbone not in BACKBONES:
+            request["HyperParameters"]["backbone"] = f"/opt/ml/input/data/{conventions.BACKBONE}"
 
 
 def _channels(sources: dict[str, Source], sharded: bool, input_mode: str) -> list[dict[str, Any]]:
@@ -140,7 +162,7 @@ def _channels(sources: dict[str, Source], sharded: bool, input_mode: str) -> lis
     for name, source in sources.items():
         if source.shards > 1:
             conventions.refuse_sharded_npy_files(name, source.sizes())
-        is_data = name != "code"
+        is_data = name in SPLITS
         spread = conventions.SHARDED if is_data and sharded else conventions.REPLICATED
         in_s3 = {"S3DataType": "S3Prefix", "S3Uri": source.uri, "S3DataDistributionType": spread}
         mode = input_mode if is_data else "File"
