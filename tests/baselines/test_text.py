@@ -103,10 +103,10 @@ def test_the_layers_give_the_baselines_features(window):
     data = prepared(frame, column_types="blank=text", input_keys="text,title,blank", **settings)
     (columns,) = column_encoding.input_layers(data)
     text = column_encoding.encode([columns]).text
-    model = keras.Model(columns.tensor, [bag for bags in zip(text.words, text.runs, strict=True) for bag in bags])
+    model = keras.Model(columns.tensor, text.bags)
     asked = [frame.text[0].upper(), frame.title[1], "", "👍 “a”\t.", frame.text[2] * 700, frame.title[3] * 1000]
     cells = np.array([[cell.encode()] * 3 for cell in asked]).reshape(-1, *data.inputs["texts"].shape)
-    ours = np.concatenate(model(tf.constant(cells)), axis=-1).reshape(len(asked), -1)
+    ours = np.concatenate(model(tf.constant(cells)), axis=-1)
     expected = text.weighting.matrix(text.weighting.cells({"texts": cells.reshape(-1, 3)})).toarray()
     assert np.count_nonzero(expected) > 200
     np.testing.assert_allclose(ours, expected, atol=1e-5)

@@ -42,9 +42,8 @@ def test_the_encoding_is_what_numpy_gives():
     # What is unseen in a column shares one index, even if another column knows it. All else has its own.
     assert (categories[2, 0], categories[1, 1]) == (categories[3, 0], categories[2, 1])
     assert len(np.unique(categories)) == 6 and categories.max() < encoded.categories.size
-    # The first text shares a word with the third, and with the fourth also its being the first word.
-    assert np.count_nonzero(words[1]) == 0 and np.count_nonzero(words[0] * words[2]) == 1
-    assert np.count_nonzero(words[0] * words[3]) == 2 and np.count_nonzero(words[2] * words[3]) == 0
+    both, empty, bad, good = (set(row.tolist()) - {0} for row in words)
+    assert not empty and good < both and len(bad & both) == 1 and not bad & good
 
 
 @pytest.mark.usefixtures("equal_bits")

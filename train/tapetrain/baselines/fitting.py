@@ -139,7 +139,7 @@ def _linear(data: Data, head: Head, class_weight: object, peers: Peers) -> Linea
 
     numbers, symbols = features.of(format_of(data, head).sample(train, 1).inputs, readings)
     width = numbers.shape[1] + min(20 * symbols.shape[1], features.MOST_SYMBOLS) + max(labels, head.units)
-    found = gathered(train, data, head, min(MOST_EXAMPLES, MOST_VALUES // width), keep, text)
+    found = gathered(train, data, head, MOST_VALUES // width, keep, text)
     known = features.common_symbols(found["symbols"])
     table = features.table_of(found.pop("values"), found["symbols"], known)
     if len(table) < 10 or not (table.shape[1] or text):
@@ -163,7 +163,7 @@ def gathered(
     """The sample that a head is fitted on: what `keep` gives, and the `cells` of any text."""
     format = format_of(data, head)
     if not text:
-        return sample.gathered(examples, format, most, data.peers, keep, at_once)
+        return sample.gathered(examples, format, min(most, MOST_EXAMPLES), data.peers, keep, at_once)
 
     def with_cells(batch: Batch[np.ndarray]) -> sample.Arrays:
         return keep(batch) | {"cells": text.cells(batch.inputs)}

@@ -37,7 +37,7 @@ class TfIdf:
     text_readings: dict[str, str]
     alphabet: np.ndarray
     lengths: list[int]  # How many characters of each column are read.
-    most_examples: int  # That a sample may have, for its features to fit in memory.
+    most_examples: int  # That a sample may have, for the memory and the time of a fit to stay bounded.
     hashes: np.ndarray  # This and the next hold one bag after another.
     idf: np.ndarray
 
@@ -60,7 +60,7 @@ class TfIdf:
 
 
 def fit(data: Data, outputs: int = 1, steps: int = 1) -> TfIdf | None:
-    """None if no input is text. The bounds are shared among the `outputs`, and the `steps` that a model reads."""
+    """None if no input is text. More `outputs` get fewer terms, and more `steps` of a window fewer characters."""
     readings = {name: features.reading_of(described, False) for name, described in data.inputs.items()}
     if not (readings := {name: reading for name, reading in readings.items() if reading in features.OF_TEXT}):
         return None
@@ -76,10 +76,10 @@ def fit(data: Data, outputs: int = 1, steps: int = 1) -> TfIdf | None:
     usual = np.array([np.quantile(column[column > 0], 0.99) if column.any() else 0 for column in sizes.T])
     lengths = np.clip(1.5 * usual, max(_SHORTEST // steps, 1), max(terms.LONGEST // steps, _SHORTEST)).astype(int)
     characters = np.minimum(sizes, lengths).sum() / max(len(sizes), 1) + 1
-    most = int(min(_MOST_CHARACTERS / characters, _MOST_PADDED / lengths.sum()))
+    most = int(min(_MOST_CHARACTERS / characters / max(outputs / 4, 1) ** 0.5, _MOST_PADDED / lengths.sum()))
     cells = sampled(min(most // 4, _COUNTED_EXAMPLES), lambda cells: _cut(cells, lengths.tolist()))
     alphabet = terms.alphabet_of(cells.ravel().tolist())
-    in_a_column = min(_MOST_TERMS // max(len(lengths), 2) // steps, _MOST_WEIGHTS // outputs // len(lengths))
+    in_a_column = min(_MOST_TERMS // max(len(lengths), 2), _MOST_WEIGHTS // outputs // len(lengths))
     size = max(in_a_column // len(_SPLITTERS), _FEWEST_TERMS)
     bags = [
         _commonest(map(split, _codes(texts, alphabet)), len(texts), size) for texts in cells.T for split in _SPLITTERS

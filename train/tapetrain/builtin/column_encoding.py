@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapetrain.base.inputs import Input, InputStatistics, Shape
+from tapetrain.base.inputs import Input, InputStatistics
 from tapetrain.baselines import terms, tfidf
-from tapetrain.builtin.family import Text, layers, ops
+from tapetrain.builtin.family import Text, initializers, layers, ops
 from tapetrain.data.column_statistics import BINS, ColumnStatistics
 from tapetrain.data.prepared import Data
 
 MOST_FLAGS = 400  # For the commonest categories or tokens.
 CATEGORY_WIDTH, TEXT_WIDTH = 8, 16
 CHARACTERS = "characters_of_text_"  # With the column's place, the name of the layer that splits its cells.
+_EXAMPLES_FOR_FULL_PACE = 40_000
 _CLIP = 4.0
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
@@ -100,13 +101,25 @@ def _of_numbers(values: Any, missing: Any, statistics: Sequence[ColumnStatistics
     return clipped, tails, bins, ops.multiply(missing, has_gaps)
 
 
-def embedded(cycles: Any, categories: Indices | None, words: Sequence[Any]) -> list[Any]:
-    """Features for the dates, the categories and the text: an embedding for each category, and a sum of its words'."""
+def embedded(cycles: Any, categories: Indices | None, text: Text | None, examples: float = math.inf) -> list[Any]:
+    """Features for the dates, the categories and the text: an embedding for each category, and a sum of its words'.
+
+    Adam moves a rare word's weights as fast as a common one's, so a network would soon know each row by its words.
+    Given the number of `examples`, each word is therefore scaled down by the root of how few have it.
+    """
     parts = [] if cycles is None else [cycles]
     if categories:
         vectors = layers.Embedding(categories.size, CATEGORY_WIDTH, **_FLOAT32)(categories.values)
         parts.append(layers.Reshape((*vectors.shape[1:-2], math.prod(vectors.shape[-2:])), **_FLOAT32)(vectors))
-    return parts + [layers.Dense(TEXT_WIDTH, use_bias=False, **_FLOAT32)(bag) for bag in words]
+    if not text:
+        return parts
+    for place, words in enumerate(text.words):
+        idf = text.weighting.bags(place)[0].idf
+        paces = np.sqrt(np.minimum(examples * np.exp(1 - idf) / _EXAMPLES_FOR_FULL_PACE, 1))
+        weights = ops.normalize(ops.take(idf, words), epsilon=1e-6) * ops.take(paces, words)
+        vectors = layers.Embedding(len(idf), TEXT_WIDTH, initializers.RandomUniform(-0.01, 0.01), **_FLOAT32)(words)
+        parts.append(ops.squeeze(ops.matmul(ops.expand_dims(weights, -2), vectors), -2))
+    return parts
 
 
 def flags_for_common(categories: Indices | None) -> list[Any]:
@@ -137,8 +150,7 @@ def as_one_array(inputs: Sequence[Columns]) -> tuple[Any, InputStatistics]:
             continue
         parts.append(values)
         flags += flags_of(missing, columns.statistics)
-    cycles, categories, text = _not_numbers(inputs)
-    array = joined([*parts, *flags, *embedded(cycles, categories, text.words if text else ())])
+    array = joined([*parts, *flags, *embedded(*_not_numbers(inputs))])
     others = array.shape[-1] - len(means)
     return array, InputStatistics(mean=means + [0.0] * others, variance=variances + [1.0] * others)
 
@@ -241,24 +253,27 @@ def _lower(word: str) -> str:
 
 
 def _text(texts: Columns) -> Text:
-    """The features that `TfIdf.matrix` gives, from layers."""
     assert texts.weighting
-    steps = texts.described.shape[:-1]
     points, codes = texts.weighting.alphabet
     options = {"standardize": None, "split": "character", "vocabulary": list(map(chr, points))}
-    words, runs, is_empty = [], [], []
+    is_empty, words, bags = [], [], []
     for place, length in enumerate(texts.weighting.lengths):
         cells = ops.reshape(texts.tensor[..., place], (-1, 1))
         numbers = layers.TextVectorization(**options, output_sequence_length=length, name=f"{CHARACTERS}{place}")(cells)
         characters = ops.take(np.append([0, 0], codes), numbers)  # The first two are for padding and for unknown ones.
         is_empty.append(ops.cast(ops.equal(numbers[..., :1], 0), "float32"))
         of_words, of_runs = texts.weighting.bags(place)
-        words.append(_weighted(terms.words(characters, ops), of_words, steps))
-        runs.append(_weighted(terms.runs(characters, ops), of_runs, steps))
-    return Text(texts.weighting, joined(is_empty), words, runs)
+        hashes = terms.words(characters, ops)
+        places = ops.cast(_lookup(of_words, "int")(hashes), "int32")
+        words.append(ops.reshape(places, (-1, *texts.described.shape[:-1], places.shape[-1])))
+        bags += [_weighted(hashes, of_words), _weighted(terms.runs(characters, ops), of_runs)]
+    return Text(texts.weighting, joined(is_empty), words, bags)
 
 
-def _weighted(hashes: Any, bag: tfidf.Bag, steps: Shape) -> Any:
-    counts = layers.IntegerLookup(vocabulary=bag.hashes[1:].tolist(), output_mode="count")(hashes)
-    weighted = ops.multiply(ops.sqrt(ops.cast(counts, "float32")), bag.idf)
-    return ops.reshape(ops.normalize(weighted, epsilon=1e-6), (-1, *steps, len(bag.idf)))
+def _lookup(bag: tfidf.Bag, output_mode: str) -> Any:
+    return layers.IntegerLookup(vocabulary=bag.hashes[1:].tolist(), output_mode=output_mode)
+
+
+def _weighted(hashes: Any, bag: tfidf.Bag) -> Any:
+    counts = ops.cast(_lookup(bag, "count")(hashes), "float32")
+    return ops.normalize(ops.multiply(ops.sqrt(counts), bag.idf), epsilon=1e-6)

@@ -68,8 +68,8 @@ class Text(NamedTuple):
 
     weighting: TfIdf
     is_empty: Any  # (examples, columns)
-    words: list[Any]  # For each column, the features of its words.
-    runs: list[Any]  # Those of its runs of characters. Only the baseline reads them, since they would slow every step.
+    words: list[Any]  # For a network: each column's words and pairs of words, as places in their bag. 0 pads them.
+    bags: list[Any]  # For a baseline: the features of every bag, side by side as in `TfIdf.matrix`.
 
 
 class BaselineInputs(NamedTuple):

@@ -115,7 +115,7 @@ class FirstWeights(Solver):
 
         def gathered(examples: Examples) -> sample.Arrays:
             width = baseline.values.shape[-1] + math.prod(examples.labels[head.name].largest)
-            most = min(fitting.MOST_EXAMPLES if width <= _MOST_SOLVED else _MOST_SOLVED, fitting.MOST_VALUES // width)
+            most = min(len(examples) if width <= _MOST_SOLVED else _MOST_SOLVED, fitting.MOST_VALUES // width)
             at_once = _BATCH_BYTES_OF_KERNELS if self._random_kernels else _BATCH_BYTES
             return fitting.gathered(examples, self.data, head, most, keep, text, at_once)
 

@@ -1,7 +1,6 @@
 """A head's last layers, from a network's features to its output. Their names end as `first_weights` expects."""
 
 import math
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -66,10 +65,8 @@ def _size(head: Head, positions: Shape) -> int:
 
 def _baseline(baseline: BaselineInputs, head: Head) -> Any:
     fixed = {"kernel_initializer": "zeros", "trainable": False}
-    parts = [baseline.values]
-    if baseline.text:
-        parts += chain.from_iterable(zip(baseline.text.words, baseline.text.runs, strict=True))
-    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(joined(parts))
+    values = joined([baseline.values, *baseline.text.bags]) if baseline.text else baseline.values
+    return layers.Dense(_size(head, head.positions), name=head.name + BASELINE, **fixed, **_FLOAT32)(values)
 
 
 def _averaged(members: Any, head: Head) -> Any:

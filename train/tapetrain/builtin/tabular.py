@@ -17,7 +17,6 @@ from tapetrain.settings import Fraction
 
 MOST_EMBEDDED_NUMBERS = 256
 _MOST_MEMBERS, _WORK_FOR_ALL_MEMBERS = 8, 2**12
-_EXAMPLES_FOR_FULL_PACE = 40_000
 
 
 class TabularEnsemble(Family):
@@ -77,24 +76,13 @@ class ColumnsNetwork(TabularEnsemble):
         categories = flags_for_common(x.categories)
         # Categories need an embedding only where some of them have no flag.
         many = x.categories if x.categories and x.categories.size > len(x.categories.common[0]) else None
-        words = _damped_words(x.text, self.facts.examples) if x.text else []
-        network: list[Any] = [*categories, *embedded(x.cycles, many, words)]
-        baseline: list[Any] = [*categories, *embedded(x.cycles, None, ())]
+        network: list[Any] = [*categories, *embedded(x.cycles, many, x.text, self.facts.examples)]
+        baseline: list[Any] = [*categories, *embedded(x.cycles, None, None)]
         if x.bins is not None:
             network, baseline = [_embedded_numbers(x), *network], [x.standardised, x.tails, x.missing, *baseline]
         if x.text:
             baseline.append(x.text.is_empty)
         return self.ensemble(network, baseline, request, x.text)
-
-
-def _damped_words(text: Text, examples: int) -> list[Any]:
-    """Scale each word by the root of how many examples have it.
-
-    Adam moves a rare word's weights as fast as a common one's, so the network would soon know each row by its words.
-    """
-    counts = (examples * np.exp(1 - text.weighting.bags(column)[0].idf) for column in range(len(text.words)))
-    paces = (np.sqrt(np.minimum(count / _EXAMPLES_FOR_FULL_PACE, 1)) for count in counts)
-    return list(map(ops.multiply, text.words, paces))
 
 
 def _embedded_numbers(encoded: Encoded) -> Any:
