@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 import accuracy_peers as peers
-from accuracy_data import KINDS_OF_SERIES, SERIES, TABLES, Part, data_sets, short_series, table
+from accuracy_data import KINDS_OF_SERIES, SERIES, TABLES, TEXTS, Part, data_sets, short_series, table, texts
 
 SEEDS = range(int(os.environ.get("SEEDS", 3)))
 
@@ -59,6 +59,13 @@ def on_a_table(name: str) -> float:
         seconds.append(taken)
     show(name, "error against LightGBM's", ratios, seconds)
     return geometric_mean(ratios)
+
+
+def on_texts(name: str) -> None:
+    parts = [texts(name, seed) for seed in SEEDS]
+    results = [job(seed, train=train, test=test) for seed, (train, test) in zip(SEEDS, parts, strict=True)]
+    beside = f", scikit-learn {fmean(peers.tf_idf_accuracy(*part) for part in parts):.4g}"
+    show(name, "accuracy", [scores["accuracy"] for scores, _ in results], [seconds for _, seconds in results], beside)
 
 
 def on_etth1(path: Path) -> None:
@@ -106,6 +113,8 @@ def main(folder: str, *names: str) -> None:
 
     if ratios := [on_a_table(name) for name in TABLES if is_wanted(name)]:
         print(f"The tables: geometric mean {geometric_mean(ratios):.3f}")
+    for name in filter(is_wanted, TEXTS):
+        on_texts(name)
     if is_wanted("ETTh1") and (path := Path(folder, "ETTh1.csv")).exists():
         on_etth1(path)
     if is_wanted("short_series"):

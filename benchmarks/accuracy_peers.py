@@ -5,7 +5,9 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn import ensemble, linear_model, metrics
-from sklearn.model_selection import train_test_split
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.pipeline import make_union
 
 from accuracy_data import Part
 
@@ -25,6 +27,14 @@ def lightgbm_error(train: pd.DataFrame, test: pd.DataFrame, label: str, seed: in
     if is_regression:
         return metrics.root_mean_squared_error(y, model.predict(x))
     return metrics.log_loss(y, model.predict_proba(x), labels=model.classes_)
+
+
+def tf_idf_accuracy(train: pd.DataFrame, test: pd.DataFrame) -> float:
+    """Logistic regression on words, pairs of words and runs of 2 to 5 characters, with C by cross-validation."""
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    both = make_union(words, TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True))
+    model = GridSearchCV(linear_model.LogisticRegression(max_iter=300), {"C": [1, 4, 16]}, cv=3)
+    return model.fit(both.fit_transform(train.text), train.y).score(both.transform(test.text), test.y)
 
 
 def forecast_errors(train: np.ndarray, test: np.ndarray, window: int, horizon: int, season: int) -> dict[str, float]:

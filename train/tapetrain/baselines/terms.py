@@ -56,8 +56,8 @@ def codes_of(cells: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
     return np.where(alphabet[0, places] == points, alphabet[1, places], 0)
 
 
-def words(codes: Any, ops: Any = np) -> Any:
-    """A hash for each word and for each pair of words, with 0 for padding.
+def words(codes: Any, ops: Any = np, most: int = LONGEST) -> Any:
+    """A hash for each of the last `most` words and for each pair of them, with 0 for padding.
 
     A punctuation mark, an emoji, and a character of a script that has no spaces each count as a word.
     """
@@ -66,7 +66,7 @@ def words(codes: Any, ops: Any = np) -> Any:
     goes_on = joins[:, :-1] * joins[:, 1:]
     # A word's hash is a sum over its pairs of letters, so it is the difference of the running sum at two words' ends.
     sums = ops.cumsum(codes[:, :-1] * (1 + goes_on * ops.right_shift(codes[:, 1:], 14)), axis=1)
-    ends = ops.sort(sums * (ops.sign(codes[:, :-1]) - goes_on), axis=1)
+    ends = ops.sort(sums * (ops.sign(codes[:, :-1]) - goes_on), axis=1)[:, -min(most + 2, sums.shape[1]) :]
     single = ends[:, 1:] - ends[:, :-1]
     return ops.concatenate([single, single[:, :-1] + 3 * single[:, 1:]], axis=1)
 

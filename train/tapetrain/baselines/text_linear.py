@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _STRENGTHS = 4.0 ** np.arange(-3, 5)  # The inverse of the text's penalty on the summed loss: scikit-learn's C.
-_ENOUGH_LEFT_OUT = 2000
+_ENOUGH_LEFT_OUT = 1000
 _TEXT_SCALE = 10.0  # It brings the loss's greatest curvature along the text's features to about that along the others.
 
 
@@ -41,7 +41,7 @@ def fit(
         of_dense, of_text = np.split(point.reshape(-1, y.shape[1]).astype(np.float32), [width])
         return first_bias + dense @ of_dense + text_scale * (text @ of_text - text_mean @ of_text)
 
-    def solved(point: np.ndarray, shares: np.ndarray, strength: float) -> np.ndarray:
+    def solved(point: np.ndarray, shares: np.ndarray, strength: float, tolerance: float) -> np.ndarray:
         penalties = np.append(dense_penalties, np.full(text.shape[1], text_scale**2 / strength / len(x)))
         penalties = np.repeat(penalties, y.shape[1])
 
@@ -52,7 +52,7 @@ def fit(
             loss = shares @ linear.losses(logits, y, activation) + penalties * point @ point / 2
             return float(loss), np.vstack([dense.T @ errors, of_text]).ravel() + penalties * point
 
-        limits = {"maxfun": 60, "ftol": 1e-5, "maxcor": 5}
+        limits = {"maxfun": 60, "ftol": tolerance, "maxcor": 5}
         return minimize(loss_and_gradient, point, jac=True, method="L-BFGS-B", options=limits).x
 
     # The penalty is eased, each fit starting from the last, until the rows that are left out stop gaining.
@@ -60,13 +60,14 @@ def fit(
     points = [np.zeros((width + text.shape[1]) * y.shape[1])] * len(left_out)
     least_loss, best = np.inf, _STRENGTHS[0]
     for strength in _STRENGTHS:
-        tried = [solved(point, shares * ~rows, strength) for point, rows in zip(points, left_out, strict=True)]
+        tried = [solved(point, shares * ~rows, strength, 1e-4) for point, rows in zip(points, left_out, strict=True)]
         losses = (linear.losses(logits_at(point), y, activation) for point in tried)
         loss = sum(shares * rows @ of_rows for rows, of_rows in zip(left_out, losses, strict=True))
         if loss > least_loss:
             break
         least_loss, best, points = loss, strength, tried
-    of_dense, of_text = np.split(solved(np.mean(points, axis=0), shares, best).reshape(-1, y.shape[1]), [width])
+    point = solved(np.mean(points, axis=0), shares, best, 1e-6)
+    of_dense, of_text = np.split(point.reshape(-1, y.shape[1]), [width])
     kernel = np.vstack([whitening @ of_dense[:-1], text_scale * of_text])
     bias = first_bias + of_dense[-1] / np.sqrt(curvature) - np.append(x_mean, text_mean) @ kernel
     return kernel * scale, bias * scale

@@ -37,6 +37,7 @@ class TfIdf:
     text_readings: dict[str, str]
     alphabet: np.ndarray
     lengths: list[int]  # How many characters of each column are read.
+    most_words: list[int]  # In a cell of each column, with room to spare. It saves a network from reading padding.
     most_examples: int  # That a sample may have, for the memory and the time of a fit to stay bounded.
     hashes: np.ndarray  # This and the next hold one bag after another.
     idf: np.ndarray
@@ -85,7 +86,8 @@ def fit(data: Data, outputs: int = 1, steps: int = 1) -> TfIdf | None:
         _commonest(map(split, _codes(texts, alphabet)), len(texts), size) for texts in cells.T for split in _SPLITTERS
     ]
     hashes, idf = map(np.concatenate, zip(*bags, strict=True))
-    return TfIdf(readings, alphabet, lengths.tolist(), most, hashes, idf)
+    most_words = [_most_words(_codes(texts, alphabet)) for texts in cells.T]
+    return TfIdf(readings, alphabet, lengths.tolist(), most_words, most, hashes, idf)
 
 
 def _cut(cells: np.ndarray, lengths: list[int]) -> np.ndarray:
@@ -98,6 +100,11 @@ def _cut(cells: np.ndarray, lengths: list[int]) -> np.ndarray:
 def _codes(texts: np.ndarray, alphabet: np.ndarray) -> Iterator[np.ndarray]:
     step = max(_AT_ONCE // texts.itemsize, 1)
     return (terms.codes_of(texts[start : start + step], alphabet) for start in range(0, len(texts), step))
+
+
+def _most_words(parts: Iterator[np.ndarray]) -> int:
+    words_and_pairs = max(np.count_nonzero(terms.words(codes), axis=1).max() for codes in parts)
+    return int(0.6 * words_and_pairs) + 16
 
 
 def _commonest(parts: Iterator[np.ndarray], examples: int, most: int) -> Bag:

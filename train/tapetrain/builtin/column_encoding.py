@@ -263,10 +263,10 @@ def _text(texts: Columns) -> Text:
         characters = ops.take(np.append([0, 0], codes), numbers)  # The first two are for padding and for unknown ones.
         is_empty.append(ops.cast(ops.equal(numbers[..., :1], 0), "float32"))
         of_words, of_runs = texts.weighting.bags(place)
-        hashes = terms.words(characters, ops)
+        hashes = terms.words(characters, ops, texts.weighting.most_words[place])
         places = ops.cast(_lookup(of_words, "int")(hashes), "int32")
         words.append(ops.reshape(places, (-1, *texts.described.shape[:-1], places.shape[-1])))
-        bags += [_weighted(hashes, of_words), _weighted(terms.runs(characters, ops), of_runs)]
+        bags += [_weighted(terms.words(characters, ops), of_words), _weighted(terms.runs(characters, ops), of_runs)]
     return Text(texts.weighting, joined(is_empty), words, bags)
 
 
