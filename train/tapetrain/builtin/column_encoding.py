@@ -5,11 +5,12 @@ Every tensor may have an axis of time before its axis of columns.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input, InputStatistics
 from tapetrain.baselines import terms, tfidf
 from tapetrain.builtin.family import Text, initializers, layers, ops
@@ -61,14 +62,12 @@ class Columns(NamedTuple):
         return self.described.columns[0].type
 
 
-def input_layers(data: Data, outputs: int = 1) -> list[Columns]:
-    """`outputs` is the most values that a head gives for an example."""
-    found = []
-    for name, described in data.inputs.items():
-        tensor = layers.Input(described.shape, dtype=described.dtype, name=name)
+def columns_of(data: Data, tensors: Mapping[str, Any], heads: Mapping[str, Head]) -> list[Columns]:
+    found, outputs = [], max(head.units for head in heads.values())
+    for name, described in data.past_inputs.items():
         is_text = described.columns[0].type == "text"
         text = tfidf.fit(data, outputs, steps=math.prod(described.shape[:-1])) if is_text else None  # type: ignore[arg-type]
-        found.append(Columns(tensor, described, data.column_statistics[name], text))
+        found.append(Columns(tensors[name], described, data.column_statistics[name], text))
     return found
 
 
