@@ -206,6 +206,7 @@ def test_an_export_answers_alike_everywhere_and_is_fine_tuned(capsys):
     done = subprocess.run([sys.executable, "-c", PLAIN_KERAS], input=asked, capture_output=True, text=True, check=True)
     np.testing.assert_allclose(json.loads(done.stdout), served, atol=1e-5)
 
-    made_of(CYRILLIC, " ", 3000, seed=2).to_csv("more.csv", index=False)
-    tuned = tapetrain.fit("out", train="more.csv", test="test.csv", output="tuned")
-    assert tuned["final"]["test_accuracy"] > scores["model"]["accuracy"] + 0.02
+    more = made_of(CYRILLIC, " ", 1000, seed=2)
+    more.assign(y=(more.y + 1) % 3).to_csv("renamed.csv", index=False)
+    tuned = tapetrain.fit("out", train="renamed.csv", output="tuned", epochs=12)
+    assert tuned["final"]["val_accuracy"] > 0.7

@@ -4,7 +4,7 @@ from typing import Any
 
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.runtime import keras, tf
-from tapetrain.builtin.last_layers import MEMBERS, NETWORK, OUTPUT
+from tapetrain.builtin.last_layers import BASELINE, MEMBERS, NETWORK, OUTPUT
 from tapetrain.program.network import Network
 from tapetrain.program.objective import Objective, Outputs, Tensors
 from tapetrain.program.outputs import HeadOutput
@@ -12,6 +12,13 @@ from tapetrain.program.outputs import HeadOutput
 
 def has_members(model: keras.Model) -> bool:
     return any(layer.name.endswith(MEMBERS) for layer in model.layers)
+
+
+def adds_a_baseline(model: keras.Model) -> bool:
+    """Whether a fitted baseline joins the output after the members, so that a member trained alone would repeat it."""
+    members = [layer.output for layer in model.layers if layer.name.endswith(MEMBERS)]
+    inside = keras.Model(model.input, members).layers
+    return any(it.name.endswith(BASELINE) and it not in inside and it.kernel.numpy().any() for it in model.layers)
 
 
 class MembersObjective(Objective):

@@ -100,10 +100,11 @@ class FineTunedModel(ModelSource):
         return recipe.choose_for_fine_tuning(data, settings, self._family) if self._has_recipe else {}
 
     def build(self, spec: Spec, data: Data, settings: Settings) -> BuiltModel:
-        from tapetrain.builtin.members import MembersObjective, has_members
+        from tapetrain.builtin.members import MembersObjective, adds_a_baseline, has_members
 
         built = self._saved.build(spec, data, settings)
-        handling = built.handling._replace(objective=MembersObjective if has_members(built.model) else None)
+        trains_members = has_members(built.model) and not adds_a_baseline(built.model)
+        handling = built.handling._replace(objective=MembersObjective if trains_members else None)
         return built._replace(handling=handling, solver=lambda heads: _StartingWeights(built.model))
 
 
