@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import manual
 import tapetrain
 from described import H100, planning_for
 from picture_support import photos, pixels_of
@@ -266,3 +267,12 @@ def test_a_users_model_and_arrays_take_a_backbone_too():
         "y": frame.kind == "red",
     }
     assert trained(None, arrays, backbone="resnet18", image_size=32).trainer.state.history[-1]["accuracy"] > 0.9
+
+
+@pytest.mark.processes
+def test_the_manuals_job_and_model_run():
+    photos("photos", 8)
+    photos("new_photos", 3, classes=("",), seed=1)
+    assert manual.run(manual.blocks("pictures.md"), {}) == 2
+    assert len(pd.read_csv("answers.csv")) == 3
+    assert trained("photos.py:build", "photos").data.inputs["image"].shape == (96, 96, 3)
