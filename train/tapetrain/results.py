@@ -178,6 +178,7 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
         },
         how_to_resume="resume=auto continues" if run.settings.resume == "never" else run.folder.sync.how_to_resume,
         scorecards=outcome.appraisal.scorecards,
+        traces=outcome.appraisal.traces,
         mistakes=outcome.appraisal.mistakes,
         class_weighted=tuple(head for head, weights in class_weights.items() if weights),
         has_fitted=not state.history or _has_fitted(state.history[-1], trainer.scorer, run.data),

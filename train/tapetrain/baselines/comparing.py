@@ -13,7 +13,6 @@ from tapetrain.data.order import scramble
 from tapetrain.data.sample import Arrays
 
 _MOST_EXAMPLES, _FEWEST_EXAMPLES, _MOST_VALUES = 100_000, 200, 2**22
-_TRACED_STEPS = 150
 
 
 def most_examples(examples: Examples, heads: Mapping[str, Head]) -> int:
@@ -56,12 +55,10 @@ def scorecard(
     result = scorecard_of(head, found["targets"], predictions, titles, found["numbers"], blocks)
     if not isinstance(baseline := baselines.get("last_value"), Forecast):
         return result
-    lines = {"truth": found["targets"], MODEL: found[MODEL], "baseline": found[result.best]}
-    return replace(result, trace={name: _end_to_end(values, baseline) for name, values in lines.items()})
-
-
-def _end_to_end(values: np.ndarray, baseline: Forecast) -> np.ndarray:
-    """The first target's last forecasts, from windows that lie one horizon apart."""
-    ahead = baseline.kernel.shape[1]
-    forecasts = values.reshape(-1, ahead, len(baseline.channels))[::-ahead, :, 0][: max(_TRACED_STEPS // ahead, 2)]
-    return forecasts[::-1].ravel()
+    shape = (-1, baseline.kernel.shape[1], len(baseline.channels))
+    if found["targets"].size != result.examples * shape[1] * shape[2]:  # Only some of the steps were kept.
+        return result
+    misses = {name: (values - found["targets"]).reshape(shape)[..., 0] for name, values in predictions.items()}
+    return replace(
+        result, by_step={name: np.sqrt(np.mean(np.square(it, dtype=float), 0)) for name, it in misses.items()}
+    )

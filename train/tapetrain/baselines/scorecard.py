@@ -53,8 +53,8 @@ class Scorecard:
     errors: tuple[float, ...] = ()  # A regression's squared error for each target.
     unlearned: tuple[int, ...] = ()  # Its targets that do no better than their mean.
     inflation: tuple[int, float, float] | None = None  # The most overstated class, its mean probability and its share.
-    # Of a forecast: the truth, the model and the best baseline.
-    trace: dict[str, np.ndarray] = field(default_factory=dict)
+    # Of a forecast's first target: the RMSE of the model and of each baseline at each step ahead.
+    by_step: dict[str, np.ndarray] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         is_better = self.leads[self.best].is_clear and next(iter(self.leads.values())).is_clear

@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -22,6 +23,7 @@ class Axis:
     low: float
     high: float
     whole: bool = False
+    names: tuple[str, ...] = ()  # For each whole number from 0, such as its date.
 
     @classmethod
     def around(cls, label: str, values: Values) -> "Axis":
@@ -59,6 +61,10 @@ class Chart:
         self._add(style, "".join(f"{'L' if last else 'M'}{point}" for last, point, _ in rows if point != last), name)
         dots = [point for last, point, following in rows if len(points) <= _MOST_DOTS or not (last or following)]
         self._add(f"{style} dots", "".join(f"M{point}h0" for point in dots))
+
+    def band(self, xs: np.ndarray, lows: np.ndarray, highs: np.ndarray, name: str) -> None:
+        outline = list(filter(None, self._points(np.append(xs, xs[::-1]), np.append(lows, highs[::-1]))))
+        self._add("band", f"M{'L'.join(outline)}z" if outline else "", name)
 
     def rule(self, xs: Values, ys: Values, name: str = "") -> None:
         self._add("rule", "M" + "L".join(self._points(xs, ys)), name)
@@ -104,9 +110,13 @@ def heatmap(fractions: np.ndarray) -> str:
 
 
 def _placed(axis: Axis, start: float, end: float) -> list[tuple[float, str]]:
-    ticks = axis.ticks()
+    ticks: list[Any] = axis.ticks()
+    if axis.names:  # Only three have room.
+        ticks = sorted({round(share * (len(axis.names) - 1)) for share in (0.1, 0.5, 0.9)})
     places = np.round(start + axis.fraction(ticks) * (end - start), 1).tolist()
-    return [(place, _short(tick)) for place, tick in zip(places, ticks, strict=True)]
+    return [
+        (place, axis.names[tick] if axis.names else _short(tick)) for place, tick in zip(places, ticks, strict=True)
+    ]
 
 
 def _short(tick: float) -> str:

@@ -1,9 +1,11 @@
 """report.html: one page with no scripts and no links out, drawn from a run's summary."""
 
 import math
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -66,7 +68,9 @@ def render(summary: RunSummary) -> str:
             figures_for(summary.heads[name], sums, metrics["thresholds"].get(name))
             for name, sums in summary.sums.items()
         ],
-        forecasts={name: _forecast(scorecard) for name, scorecard in scorecards.items() if scorecard.trace},
+        forecasts={
+            name: list(_forecasts(it, summary.traces.get(name, []))) for name, it in scorecards.items() if it.by_step
+        },
         coverage=metrics["coverage"].get(summary.scored_on, {}),
         largest_norm=max((norm for *_, norm in summary.variables if math.isfinite(norm)), default=0),
         duration=timedelta(seconds=round(sum(record["seconds"] for record in history))),
@@ -87,14 +91,26 @@ def _learning_curve(metric: str, history: list[dict], exported: int | None) -> C
     return chart
 
 
-def _forecast(scorecard: Scorecard) -> Chart:
-    lines, steps = scorecard.trace, np.arange(len(scorecard.trace["truth"]))
-    y = Axis.around("", np.concatenate(list(lines.values())).tolist())
-    chart = Chart("The last forecasts, end to end", Axis("step", 0, max(len(steps) - 1, 1), whole=True), y)
-    chart.line("rule", steps, lines["baseline"], scorecard.titles[scorecard.best])
-    chart.line("train", steps, lines["truth"], "the truth")
-    chart.line("validation", steps, lines[MODEL], "the model")
-    return chart
+def _forecasts(scorecard: Scorecard, traces: list[Any]) -> Iterator[Chart]:
+    best, title = scorecard.best, scorecard.titles[scorecard.best]
+    for name, times, lines in traces:
+        steps, shown = np.arange(len(lines["truth"])), lines.keys() & {"truth", MODEL, best, "low", "high"}
+        x = Axis("" if times else "step", 0, max(len(steps) - 1, 1), whole=True, names=tuple(times))
+        y = Axis.around("", np.concatenate([lines[line] for line in shown]).tolist())
+        chart = Chart(f"The last forecasts of {name or 'the series'}, end to end", x, y)
+        if "low" in lines:
+            chart.band(steps, lines["low"], lines["high"], "the quantiles")
+        chart.line("rule", steps, lines[best], title)
+        chart.line("train", steps, lines["truth"], "the truth")
+        chart.line("validation", steps, lines[MODEL], "the model")
+        yield chart
+    errors, steps = scorecard.by_step, np.arange(1, len(scorecard.by_step[MODEL]) + 1)
+    if len(steps) > 1:
+        x, y = Axis("steps ahead", 1, len(steps), whole=True), Axis.around("RMSE", [0, *errors[MODEL], *errors[best]])
+        chart = Chart("The error by step ahead", x, y)
+        chart.line("rule", steps, errors[best], title)
+        chart.line("validation", steps, errors[MODEL], "the model")
+        yield chart
 
 
 def _settings(spelt: dict[str, str], given: dict[str, object]) -> list[tuple[str, str, bool]]:

@@ -32,6 +32,7 @@ class RunSummary:
     versions: dict[str, str]
     how_to_resume: str = Sync.how_to_resume
     scorecards: dict[str, dict[str, Scorecard]] = field(default_factory=dict)  # By split and by head.
+    traces: dict[str, list[Any]] = field(default_factory=dict)  # By head: the last forecasts of some series.
     mistakes: dict[str, list[Any]] = field(default_factory=dict)  # By head: the pictures that it got most wrong.
     class_weighted: tuple[str, ...] = ()  # The heads that have class weights.
     has_fitted: bool = True  # Whether the model did better than guessing on the training data.
