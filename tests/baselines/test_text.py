@@ -103,10 +103,10 @@ def test_the_layers_give_the_baselines_features(window):
     data = prepared(frame, column_types="blank=text", input_keys="text,title,blank", **settings)
     (columns,) = column_encoding.input_layers(data)
     text = column_encoding.encode([columns]).text
-    model = keras.Model(columns.tensor, [bag for bags in zip(text.words, text.runs, strict=True) for bag in bags])
+    model = keras.Model(columns.tensor, text.bags)
     asked = [frame.text[0].upper(), frame.title[1], "", "👍 “a”\t.", frame.text[2] * 700, frame.title[3] * 1000]
     cells = np.array([[cell.encode()] * 3 for cell in asked]).reshape(-1, *data.inputs["texts"].shape)
-    ours = np.concatenate(model(tf.constant(cells)), axis=-1).reshape(len(asked), -1)
+    ours = np.concatenate(model(tf.constant(cells)), axis=-1)
     expected = text.weighting.matrix(text.weighting.cells({"texts": cells.reshape(-1, 3)})).toarray()
     assert np.count_nonzero(expected) > 200
     np.testing.assert_allclose(ours, expected, atol=1e-5)
@@ -206,6 +206,7 @@ def test_an_export_answers_alike_everywhere_and_is_fine_tuned(capsys):
     done = subprocess.run([sys.executable, "-c", PLAIN_KERAS], input=asked, capture_output=True, text=True, check=True)
     np.testing.assert_allclose(json.loads(done.stdout), served, atol=1e-5)
 
-    made_of(CYRILLIC, " ", 3000, seed=2).to_csv("more.csv", index=False)
-    tuned = tapetrain.fit("out", train="more.csv", test="test.csv", output="tuned")
-    assert tuned["final"]["test_accuracy"] > scores["model"]["accuracy"] + 0.02
+    more = made_of(CYRILLIC, " ", 1000, seed=2)
+    more.assign(y=(more.y + 1) % 3).to_csv("renamed.csv", index=False)
+    tuned = tapetrain.fit("out", train="renamed.csv", output="tuned", epochs=12)
+    assert tuned["final"]["val_accuracy"] > 0.7
