@@ -208,5 +208,5 @@ def test_an_export_answers_alike_everywhere_and_is_fine_tuned(capsys):
 
     more = made_of(CYRILLIC, " ", 1000, seed=2)
     more.assign(y=(more.y + 1) % 3).to_csv("renamed.csv", index=False)
-    tuned = tapetrain.fit("out", train="renamed.csv", output="tuned", epochs=12)
+    tuned = tapetrain.fit("out", train="renamed.csv", output="tuned")
     assert tuned["final"]["val_accuracy"] > 0.7
