@@ -15,14 +15,24 @@ from tapetrain.baselines.fitting import mean_and_spread
 from tapetrain.baselines.known import readings_of
 from tapetrain.builtin import column_encoding, families, forecaster, known_ahead, last_layers
 from tapetrain.builtin.column_encoding import Columns
-from tapetrain.builtin.family import BaselineInputs, Family, Features, InputFacts, Request, layers, models, ops
+from tapetrain.builtin.family import (
+    Backbone,
+    BaselineInputs,
+    Family,
+    Features,
+    InputFacts,
+    Request,
+    layers,
+    models,
+    ops,
+)
 from tapetrain.builtin.forecaster import Forecasted
 from tapetrain.builtin.known_ahead import Known
 from tapetrain.data.prepared import Data
 from tapetrain.data.sample import of_column
 from tapetrain.settings import Settings
 
-_NEED_A_SAMPLE = ("table", "tokens", "padded_tokens")
+_NEED_A_SAMPLE = ("table", "tokens", "padded_tokens", "pretrained", "pretrained_channels_first")
 
 
 class BuiltIn(NamedTuple):
@@ -31,18 +41,19 @@ class BuiltIn(NamedTuple):
     baselines: Mapping[str, BaselineInputs | None] = {}  # By head, of a new model that is to start as the baseline.
 
 
-def build(data: Data, heads: dict[str, Head], settings: Settings) -> BuiltIn:
+def build(data: Data, heads: dict[str, Head], settings: Settings, backbone: Backbone) -> BuiltIn:
     by_kind = families.reads_by_kind(settings.model)
     kinds = families.kinds_by_input(settings.params["reads"], data.past_inputs) if by_kind else {}
     inputs, branches, arrays = _input_layers(data), [], []
     known = known_ahead.encode(readings_of(data), inputs)
-    # All inputs of a table go into one branch.
-    for name in list(data.past_inputs)[: 1 if data.train.table else None]:
+    # A table's columns all go into one branch. Each array, and each column of pictures, has its own.
+    of_columns = [name for name, described in data.past_inputs.items() if described.columns]
+    for name in (name for name in data.past_inputs if name not in of_columns[1:]):
         family = families.BY_KIND[kinds[name]] if by_kind else families.BY_NAME[settings.model]
-        facts = _input_facts(data, name, kinds.get(name, ""), settings.normalize)
-        if facts.kind == "columns" and (not data.train.table or data.train.windowed):
+        facts = replace(_input_facts(data, name, kinds.get(name, ""), settings.normalize), backbone=backbone)
+        if facts.kind == "columns" and (name not in of_columns or data.train.windowed):
             raise InputError("model_reads=columns is for a table with no window. Leave it out.")
-        if data.train.table:
+        if name in of_columns:
             x, facts = _read_table(column_encoding.columns_of(data, inputs, heads), known, facts, settings)
         else:
             x, facts = _read_array(data, inputs[name], facts)
@@ -140,7 +151,7 @@ def _joined_model(
             return own
         ahead = known.over_the_horizon(data.train.cut.window)
         baseline = own.baseline_inputs and own.baseline_inputs._replace(values=ahead, emphasis=1.0)
-        return _joined([own, Features(ahead, baseline_inputs=baseline)])
+        return _joined([own, Features(known_ahead.with_a_hidden_layer(ahead), baseline_inputs=baseline)])
 
     channels = _channels(data, inputs, known) if forecasted else 0
     forecasts = _forecasts(branches, forecasted, inputs, channels, features(False), known) if forecasted else {}
