@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from tapetrain.base.channels import Channels, as_channel
+from tapetrain.builtin.column_encoding import columns_of
 from tapetrain.data.opening import find_splits
+from tapetrain.data.tasks import infer_heads
 from tapetrain.model_sources import model_source
 from tapetrain.settings import parse_settings
 
@@ -41,6 +43,14 @@ def written(text, name="table.csv"):
 def opened(data, **settings):
     settings = parse_settings(settings)
     return find_splits(Channels(as_channel(data)), settings, model_source(settings).needs)["train"]
+
+
+def model_columns(data):
+    """The inputs of a built-in model on this table."""
+    from tapetrain.base.runtime import keras
+
+    tensors = {name: keras.Input(one.shape, dtype=one.dtype) for name, one in data.inputs.items()}
+    return columns_of(data, tensors, infer_heads(data.splits, data.statistics, parse_settings({}))[0])
 
 
 def values_of(examples):

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline, make_union
 
 import tapetrain
 from support import command, fit, prepared, serve
-from table_support import opened
+from table_support import model_columns, opened
 from tapetrain.base.channels import Channels, as_channel
 from tapetrain.base.peers import ALONE
 from tapetrain.base.runtime import keras, tf
@@ -101,7 +101,7 @@ def test_the_layers_give_the_baselines_features(window):
     frame = made_of(CYRILLIC, " ", 40).assign(title=made_of(HAN, "", 40).text, blank="")
     settings = {"window": window, "horizon": 0} if window else {}
     data = prepared(frame, column_types="blank=text", input_keys="text,title,blank", **settings)
-    (columns,) = column_encoding.input_layers(data)
+    (columns,) = model_columns(data)
     text = column_encoding.encode([columns]).text
     model = keras.Model(columns.tensor, text.bags)
     asked = [frame.text[0].upper(), frame.title[1], "", "👍 “a”\t.", frame.text[2] * 700, frame.title[3] * 1000]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from support import assert_identical, prepared, started, table, trained
-from table_support import customers, written
+from table_support import customers, model_columns, written
 from tapetrain.base.runtime import keras, tf
 from tapetrain.builtin import column_encoding
 
@@ -13,7 +13,7 @@ from tapetrain.builtin import column_encoding
 def test_the_encoding_is_what_numpy_gives():
     frame = customers(200)
     data = prepared(frame, label_keys="churn", input_keys="fee,meter,since,plan,vip,note", column_types="vip=category")
-    columns = column_encoding.input_layers(data)
+    columns = model_columns(data)
     encoded = column_encoding.encode(columns)
     outputs = [*encoded[:5], encoded.categories.values, encoded.text.words[0]]
     model = keras.Model([some.tensor for some in columns], outputs)
