@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.metrics import accuracy_score, mean_squared_error
 
@@ -12,6 +13,8 @@ from support import assert_all_close, command, fit, prepared, trained, weights_o
 from table_support import read, written
 from tapetrain import InputError
 from tapetrain.base.runtime import keras, tf
+from tapetrain.base.schema import TableColumn
+from tapetrain.formats.tables.cells import values_of
 
 
 def test_padded_labels_keep_their_zeros_and_match_without_them(capsys):
@@ -126,3 +129,10 @@ def test_a_dataset_for_fit_keeps_only_rows_with_every_label():
     assert len(prepared(frame, label_keys="size,kind").train) == len(frame.dropna(subset=["size", "kind"], how="all"))
     (batch,) = tapetrain.dataset(frame, 1000, label_keys="size,kind", input_keys="a,b")
     assert len(batch[0]) == len(frame.dropna(subset=["size", "kind"]))
+
+
+@pytest.mark.parametrize("cell", ["1 234,567", "1\u00a0234.567", "1'234,567", "1.234,567", "1,234.567"])
+def test_a_number_groups_its_thousands_by_one_mark_whatever_training_had(cell):
+    for mark in ".,":
+        column = TableColumn("a", "number", "float64", decimal_mark=mark, span=(0, 1e9))
+        assert values_of(column, pa.array([cell])).tolist() == [1234.567]

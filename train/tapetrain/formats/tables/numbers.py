@@ -78,9 +78,9 @@ def of_text(text: pa.Array, column: TableColumn, file_mark: str | None) -> np.nd
 
 def _with_decimal_mark(spellings: pa.Array, mark: str) -> np.ndarray:
     """The numbers, if this is their decimal mark. NaN for those that cannot be read so."""
-    grouping = "'\u2019" + _SPACES + ("," if mark == "." else ".")
-    thousands = f"([{grouping}][0-9]{{2,3}})*[{grouping}][0-9]{{3}}"
-    is_grouped = pc.match_substring_regex(spellings, f"^[-+]?[1-9][0-9]{{0,2}}{thousands}([{mark}][0-9]+)?%?$")
+    kinds = ("'\u2019", _SPACES, "," if mark == "." else ".")  # One number groups by only one kind.
+    grouping, thousands = "".join(kinds), "|".join(f"([{kind}][0-9]{{2,3}})*[{kind}][0-9]{{3}}" for kind in kinds)
+    is_grouped = pc.match_substring_regex(spellings, f"^[-+]?[1-9][0-9]{{0,2}}({thousands})([{mark}][0-9]+)?%?$")
     plain = pc.if_else(is_grouped, pc.replace_substring_regex(spellings, f"[{grouping}]", ""), spellings)
     if mark == ",":
         plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), ",", ".")
