@@ -13,6 +13,7 @@ _FOLDS = 8
 _PENALTIES = np.append(np.logspace(-6, 1.5, 11), np.inf)  # As shares of the features' mean square.
 _FREE = 30.0  # Makes the level and the constant so large that they are hardly penalised.
 _RATES = (0.15, 0.4, 0.9)  # Of exponential smoothing.
+_ENOUGH_WINDOWS = 2000  # From so many, the regression finds such weights by itself.
 _HEAD_START = 2.5  # In log odds.
 
 
@@ -53,7 +54,8 @@ def fit(past: np.ndarray, future: np.ndarray, season: int | None, zero: np.ndarr
     rows = np.concatenate([past, constants, future], axis=1).swapaxes(1, 2)
     naive = [repeating(steps, ahead, length) for length in filter(None, (1, season))]
     naive += [np.full((steps, ahead), 1 / steps), *([_mean_season(steps, ahead, season)] if season else [])]
-    naive += [_smoothed(steps, ahead, rate, season) for rate in _RATES]
+    if windows < _ENOUGH_WINDOWS:
+        naive += [_smoothed(steps, ahead, rate, season) for rate in _RATES]
     starts = [np.pad(kernel, ((0, 2), (0, 0))) for kernel in naive]
     plain = _sums_by_stretch(rows, ahead)
     ways = [(plain, basis) for basis in _bases(steps)]

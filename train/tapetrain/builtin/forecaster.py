@@ -113,7 +113,7 @@ def _effects(known: Any, level: Any) -> Any:
     """As baselines/effects.py has them, with a small network for what is not linear. That starts at 0."""
     targets, zeros = level.shape[-1], {"kernel_initializer": "zeros", "use_bias": False, "dtype": "float32"}
     linear = layers.Dense(2 * targets, trainable=False, name=EFFECTS, **zeros)(known)
-    both = ops.add(linear, layers.Dense(2 * targets, **zeros)(layers.Dense(_WIDTH_OF_EFFECTS, "gelu")(known)))
+    both = ops.add(linear, layers.Dense(2 * targets, **zeros)(layers.Dense(_WIDTH_OF_EFFECTS, "relu")(known)))
     return ops.add(both[..., :targets], ops.multiply(both[..., targets:], level))
 
 
