@@ -26,8 +26,9 @@ RUN /build/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /package /so
 
 
 FROM ${BASE_IMAGE} AS runtime
-# pip stays on the path, since script mode installs a user's requirements.txt.
-ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# pip stays on the path, since a job installs a user's requirements.txt.
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    MLFLOW_DISABLE_TELEMETRY=true
 COPY container/requirements.txt /opt/tapetrain/
 RUN --mount=type=bind,from=toolkit,source=/wheels,target=/wheels \
     python3 -m venv /opt/venv \

@@ -93,8 +93,9 @@ def hand_over(base: Path, output: Path, user: tuple[int, int]) -> None:
 
 
 def become(user: tuple[int, int]) -> None:
-    if b"sagemaker_program" in (BASE / "input/config/hyperparameters.json").read_bytes():
-        for folder, _, _ in os.walk(sys.prefix):  # A script's requirements are installed there.
+    is_script = b"sagemaker_program" in (BASE / "input/config/hyperparameters.json").read_bytes()
+    if is_script or any((BASE / "input/data/code").rglob("requirements.txt")):
+        for folder, _, _ in os.walk(sys.prefix):  # The user's requirements are installed there.
             os.chown(folder, *user)
     # The user may have the right to read the data through a further group.
     os.setgroups(list({mount.stat().st_gid for mount in MOUNTS.iterdir()} - {0}))

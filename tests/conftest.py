@@ -17,8 +17,9 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
-for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "TF_CONFIG"):
+for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "TF_CONFIG", *(it for it in os.environ if it.startswith("MLFLOW_"))):
     os.environ.pop(name, None)
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
 
 # The models are tiny, and two workers share the cores: more threads would only spin.
 os.environ.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")

@@ -21,6 +21,7 @@ from tapetrain.base.snapshot import Snapshot
 from tapetrain.checkpoints.checkpoint import Checkpoint
 from tapetrain.checkpoints.checkpoint_files import CheckpointFolder
 from tapetrain.formats import staging
+from tapetrain.report.tracking import Tracker
 from tapetrain.results import Results
 from tapetrain.serving.export import Exporter
 from tapetrain.training.hooks import EpochListener
@@ -88,7 +89,7 @@ def test_an_exit_in_a_callback_saves_first_and_fewer_epochs_than_are_done_is_sai
     monkeypatch.setattr(Exporter, "check", lambda _: None)
     output = Output.under(Path("out"), Path("c"))
     with output.claimed():
-        Results(started(linear(), table(), checkpoints="c", epochs=2), output).start()
+        Results(started(linear(), table(), checkpoints="c", epochs=2), output, Tracker(output)).start()
     assert re.search("epochs is 2, but .* those of 6 epochs", capsys.readouterr().err)
 
 

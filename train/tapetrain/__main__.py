@@ -1,6 +1,5 @@
 """The entry point: turns signals and failures into exit codes."""
 
-import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import NoReturn
 
 from tapetrain.base import console, signals, streams
 from tapetrain.base.errors import JobError
+from tapetrain.base.exiting import exit_with
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -39,12 +39,7 @@ def main() -> NoReturn:
         except signals.Stopped as stop:
             console.aside(str(stop))
             code = stop.exit_code
-        # TensorFlow's exit handlers can wait for a host that is gone, or abort and so change the code.
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(code)
+        exit_with(code)
 
 
 if __name__ == "__main__":

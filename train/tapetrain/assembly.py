@@ -10,7 +10,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.runtime import keras
 from tapetrain.base.user_code import UsersCode
 from tapetrain.checkpoints import identity, stages
-from tapetrain.checkpoints.checkpoint import Architecture, RunDescription
+from tapetrain.checkpoints.checkpoint import Architecture, RunDescription, TrackedRun
 from tapetrain.checkpoints.starting_point import StartingPoint
 from tapetrain.data.prepared import Data
 from tapetrain.data.streaming.augmentation import augmentation_of
@@ -51,11 +51,12 @@ class Assembly:
     choices: Choices  # The settings that the job filled in.
     cluster: Cluster
     start: StartingPoint
+    tracked_as: TrackedRun | None
 
     @cudnn.with_any_mask()
     def assemble(self) -> Run:
         data, settings, start = self.data, self.settings, self.start
-        devices = find_devices(self.cluster.hosts, model_is_built=isinstance(self.code.model, keras.Model))
+        devices = find_devices(self.cluster, model_is_built=isinstance(self.code.model, keras.Model))
         batching = plan_batching(settings, len(data.train), devices.replicas, shards=data.train.shard_sizes)
         timing = stages.timing(settings, batching, start.checkpoint)
         with _building_on(devices):
@@ -82,6 +83,7 @@ class Assembly:
             reads_tables_literally=start.reads_tables_literally,
             keeps_the_saved_models_recipe=start.keeps_the_saved_models_recipe,
             architecture=Architecture(config=built.config, padded=built.card.padded) if built.config else None,
+            tracked_as=self.tracked_as,
         )
         if start.checkpoint:
             resuming.resume(trainer, description, start.checkpoint, start.folder.path, optimizer, settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,6 +20,7 @@ from tapetrain.data.prepared import open_data
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.model_sources import model_source
+from tapetrain.report.tracking import Tracker
 from tapetrain.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,12 +40,31 @@ def run(
 ) -> dict[str, Any]:
     """Train and export, and give the contents of metrics.json. After a signal, save and raise `Stopped`."""
     code = UsersCode(model, callbacks, augment, channels.code)
+    with streams.never_failing(), console.verbosity(settings.verbose), Tracker(output) as tracker:
+        metrics = _with_the_other_hosts(settings, channels, output, code, hosts, fetch, tracker)
+        # After the hosts have parted, or they would take a miss for a lost host.
+        with recording_failure(output, has_trained=True):
+            gates.enforce(metrics["gates"])
+    return metrics
+
+
+def _with_the_other_hosts(
+    settings: Settings,
+    channels: Channels,
+    output: Output,
+    code: UsersCode,
+    hosts: Hosts | None,
+    fetch: Fetch | None,
+    tracker: Tracker,
+) -> dict[str, Any]:
+    def record_failure(text: str) -> None:
+        failure.write(text)
+        tracker.end(JobError(text))
+
     with (
-        streams.never_failing(),
-        console.verbosity(settings.verbose),
         ExitStack() as at_the_end,
         recording_failure(output) as failure,
-        Cluster(hosts or Hosts.from_tf_config() or Hosts()).joined(failure.write) as cluster,
+        Cluster(hosts or Hosts.from_tf_config() or Hosts()).joined(record_failure) as cluster,
         output.claimed() if cluster.is_first else nullcontext(),
     ):
         gpus.refuse_a_gpu_that_is_too_new()
@@ -51,13 +72,9 @@ def run(
             from tapetrain.keras_compat import op_determinism
 
             at_the_end.enter_context(op_determinism())
-        prepared = prepare(settings, channels, output, cluster, code, fetch)
+        prepared = prepare(settings, channels, output, cluster, code, fetch, tracker)
         at_the_end.callback(prepared.folder.wait_for_upload)  # Also after a failure.
-        metrics = _train_and_export(prepared, output, cluster, failure)
-    # After the hosts have parted, or they would take a miss for a lost host.
-    with recording_failure(output, has_trained=True):
-        gates.enforce(metrics["gates"])
-    return metrics
+        return _train_and_export(prepared, output, cluster, failure, tracker)
 
 
 def prepare(
@@ -67,10 +84,14 @@ def prepare(
     cluster: Cluster,
     code: UsersCode,
     fetch: Fetch | None = None,
+    tracker: Tracker | None = None,
 ) -> Run:
     """Find the data and the starting point, check the data, choose what is unset, and build the model."""
     identity.check_same_settings(settings, cluster)  # Before the hosts read their data together.
     with starting_point(settings, code, output, cluster, fetch) as start:
+        if tracker and cluster.is_first:
+            tracker.connect(settings.tracking_uri(os.environ), start.tracked_as)
+        tracked_as = (tracker and tracker.run) or start.tracked_as
         source = model_source(settings, code, start)
         source.check_settings(settings, resumes=bool(start.checkpoint))
         needs = source.needs._replace(reads_tables_literally=start.reads_tables_literally)
@@ -88,15 +109,19 @@ def prepare(
             # TensorFlow takes seconds to import, so mistakes in the settings and the data are found first.
             from tapetrain.assembly import Assembly
 
-            return Assembly(source, code, data, settings.with_choices(choices), choices, cluster, start).assemble()
+            settings = settings.with_choices(choices)
+            return Assembly(source, code, data, settings, choices, cluster, start, tracked_as).assemble()
 
 
-def _train_and_export(prepared: Run, output: Output, cluster: Cluster, failure: FailureFile) -> dict[str, Any]:
+def _train_and_export(
+    prepared: Run, output: Output, cluster: Cluster, failure: FailureFile, tracker: Tracker
+) -> dict[str, Any]:
     from tapetrain.results import Results, summarise
 
     prepared.check_gates()
     with holding_the_model(), prepared.warming_up():
-        results = Results(prepared, output) if cluster.is_first else None  # Proves that the model can be exported.
+        # This proves that the model can be exported.
+        results = Results(prepared, output, tracker) if cluster.is_first else None
     failure.training_begins()
     with holding_the_model(), signals.deferred():
         outcome = prepared.train_and_score(results.start() if results else ())

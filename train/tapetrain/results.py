@@ -14,6 +14,7 @@ import tapetrain
 from tapetrain.base import console, earlier_runs, gates
 from tapetrain.base.folders import Output
 from tapetrain.base.inputs import by_column, column_inputs
+from tapetrain.base.job_files import model_id
 from tapetrain.base.runtime import keras, tf
 from tapetrain.baselines.kinds import Baselines
 from tapetrain.checkpoints.identity import ModelIdentity
@@ -30,6 +31,7 @@ from tapetrain.report.page import write_report
 from tapetrain.report.summary import RunSummary, spelt_settings, write_metrics
 from tapetrain.report.tensorboard import TensorBoard
 from tapetrain.report.thresholds import best_thresholds
+from tapetrain.report.tracking import Tracker
 from tapetrain.report.verdicts import verdicts
 from tapetrain.run import Outcome, Run
 from tapetrain.serving.export import Exporter
@@ -38,8 +40,9 @@ from tapetrain.training.hooks import EpochListener, Hook
 
 
 class Results:
-    def __init__(self, run: Run, output: Output) -> None:
+    def __init__(self, run: Run, output: Output, tracker: Tracker) -> None:
         self._run, self._trainer, self._output = run, run.trainer, output
+        self._tracker = tracker
         trainer, train = run.trainer, run.data.train
         keys = {name: column.key for name, column in (train.inputs | train.labels).items()}
         with console.progress("Checking the export"):
@@ -65,7 +68,12 @@ class Results:
                 f"those of {done}. For a shorter run, set resume=never or choose another output."
             )
         tensorboard = TensorBoard(self._output.tensorboard, state.history)
-        return [EpochListener(self._log.epoch), EpochListener(lambda record, *_: tensorboard.add(record))]
+        self._tracker.begin(_spelt_settings(self._run), state.history)
+        return [
+            EpochListener(self._log.epoch),
+            EpochListener(lambda record, *_: tensorboard.add(record)),
+            EpochListener(lambda *_: self._tracker.show_curves(trainer.state.history)),
+        ]
 
     def _make_room(self) -> None:
         output, state = self._output, self._trainer.state
@@ -94,8 +102,10 @@ class Results:
         """Export the model. If that fails, the weights, the metrics and the report are still written."""
         try:
             losses = {} if self._run.data.has_weights else stored_losses(self._trainer.learner.program.objective)
+            self._exporter.manifest.missed_gates = gates.describe(gates.missed(summary.metrics["gates"]))
             with console.progress("Exporting"):
-                self._exporter.export(summary.metrics["thresholds"], losses, baselines)
+                version = self._exporter.export(summary.metrics["thresholds"], losses, baselines)
+            summary.metrics["model_id"] = model_id(version)
         except Exception:
             failed = replace(summary, metrics=summary.metrics | {"status": "failed"})
             self._exporter.keep_weights()
@@ -107,6 +117,7 @@ class Results:
     def _report(self, summary: RunSummary) -> None:
         write_metrics(summary, self._output.data)
         write_report(summary, self._output.data)
+        self._tracker.show_results(summary.metrics)
         best, state = self._trainer.best, self._trainer.state
         if best.wants_to_stop(state):
             console.say(f"Stopped early: {best.monitor} has not improved since epoch {best.last_gain(state)}.")
@@ -152,7 +163,7 @@ def summarise(run: Run, outcome: Outcome) -> RunSummary:
         "thresholds": thresholds,
         "performance": _performance(state, trainer.runner.batching),
         "monitor": {"name": best.monitor, "higher_is_better": best.higher_is_better},
-        "settings": spelt_settings(settings, _derived_settings(run)),
+        "settings": _spelt_settings(run),
         "fingerprints": _fingerprints(run.data),
         "heads": _head_facts(run.description.model),
     }
@@ -228,6 +239,10 @@ def _has_fitted(record: dict[str, Any], scorer: Scorer, data: Data) -> bool:
         elif rmse is not None and moments:
             found.append(rmse < 0.97 * math.sqrt(np.mean(moments.variance)))
     return any(found) or not found
+
+
+def _spelt_settings(run: Run) -> dict[str, str]:
+    return spelt_settings(run.settings.model_dump(mode="json"), _derived_settings(run))
 
 
 def _derived_settings(run: Run) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """The one table of settings. The parser, the flags, --help and the reference page all come from it."""
 
 import difflib
+import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 from pydantic.fields import FieldInfo
 
 from tapetrain.base import fit_arguments, gates, model_places, spelling
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
+from tapetrain.base.masking import masked
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.base.names import Task
 
@@ -23,6 +26,8 @@ AUTO_IS_UNSET = ("horizon", "validation_split")
 NO_KEY = "[]"
 Choices = dict[str, Any]  # Values for settings that the user left unset, by name.
 _ALIASES = {"lr": "learning_rate"}
+_HOST_WITH_NO_SCHEME = re.compile(r"(?!arn:|file:|[\w+]+://)\w[^/]*[.:@]")
+_UNPARSABLE_PASSWORD = re.compile(r"[\w+]+://[^/:]*:.*[/?#\s\[\]].*@")
 
 
 def _number(value: Any) -> Any:
@@ -323,6 +328,12 @@ class Settings(BaseModel):
         "Where tables, and deflated or Fortran-order arrays, are rewritten.",
         "the system's temporary folder",
     )
+    mlflow_uri: Annotated[str, PlainSerializer(masked)] | None = _setting(
+        None,
+        "a server's URL, a sqlite:/// file, a folder, the ARN of SageMaker's MLflow, or off",
+        "Where the run is tracked.",
+        "the variable MLFLOW_TRACKING_URI",
+    )
     params: dict[str, Any] = Field(default_factory=dict)  # The model_* settings, without their prefix.
     # Text such as None means "not set", unless the data turns out to have that very label.
     labels_if_present: dict[str, str] = Field(default_factory=dict, exclude=True)
@@ -336,6 +347,18 @@ class Settings(BaseModel):
         """The batch on one device, if the user gave it as micro-batches."""
         micro, steps = self.micro_batch_size, self.accumulation_steps
         return micro * steps if isinstance(micro, int) and steps else None
+
+    def tracking_uri(self, variables: Mapping[str, str]) -> str | None:
+        """Where a job with these environment variables is tracked, if anywhere."""
+        uri = self.mlflow_uri or variables.get("MLFLOW_TRACKING_URI", "").strip()
+        if uri.lower() in ("", "off"):
+            return None
+        # MLflow would take a host with no scheme for a folder, and quote a password that it cannot parse.
+        if _HOST_WITH_NO_SCHEME.match(uri) and not os.path.isdir(uri):
+            raise InputError("The tracking URI has no scheme. Start it with http://, sqlite:///, or ./ for a folder.")
+        if _UNPARSABLE_PASSWORD.match(uri):
+            raise InputError("The tracking URI's password holds a sign such as / or #. Percent-encode it.")
+        return uri
 
     def value_of(self, name: str) -> Any:
         """The value of any setting, model_* ones included."""

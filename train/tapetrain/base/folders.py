@@ -44,6 +44,7 @@ class Output:
     failure: Path
     checkpoints: Path
     sync: Sync = field(default=Sync(), compare=False)
+    model_elsewhere: str | None = field(default=None, compare=False)  # Where a container's user finds the model.
 
     @classmethod
     def under(cls, root: Path, checkpoints: Path | None = None) -> "Output":

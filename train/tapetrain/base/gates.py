@@ -78,9 +78,13 @@ def results(gates: Iterable[Gate], values: Mapping[str, Any]) -> list[Result]:
     return [gate.test(values.get(gate.metric)) for gate in gates]
 
 
+def missed(tested: Iterable[Result]) -> list[Result]:
+    return [result for result in tested if not result["passed"]]
+
+
 def enforce(tested: Iterable[Result]) -> None:
-    if missed := [result for result in tested if not result["passed"]]:
-        raise GateError(f"{MISSED}: {describe(missed)}.")
+    if misses := missed(tested):
+        raise GateError(f"{MISSED}: {describe(misses)}.")
 
 
 def describe(tested: Iterable[Result]) -> str:

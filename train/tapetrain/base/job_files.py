@@ -57,7 +57,12 @@ def read_metrics(path: Path) -> dict[str, Any] | None:
     return None
 
 
+def model_id(version: Path) -> str:
+    """A short name for an export's weights. The index of its variables holds a checksum of each."""
+    return checksum(version / "variables/variables.index")
+
+
 def checksum(file: Path) -> str:
-    """The digest by which a checkpoint knows the .keras file that its run started from."""
+    """A short digest, such as the one by which a checkpoint knows the .keras file that its run started from."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:16]

@@ -25,6 +25,13 @@ class Architecture(BaseModel):
     padded: bool
 
 
+class TrackedRun(BaseModel):
+    """The MLflow run that a resume continues."""
+
+    uri: str  # Without its credentials.
+    id: str
+
+
 class RunDescription(BaseModel):
     """The part of a checkpoint that training does not change."""
 
@@ -39,6 +46,7 @@ class RunDescription(BaseModel):
     reads_tables_literally: bool = False
     keeps_the_saved_models_recipe: bool = True
     architecture: Architecture | None = None
+    tracked_as: TrackedRun | None = None
 
 
 @dataclass(frozen=True)

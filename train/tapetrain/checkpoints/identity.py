@@ -26,6 +26,7 @@ _NOT_COMPARED = {
     *("resume", "check", "xla", "model", "batch_size", "input_keys", "label_keys", "weight_key", "task"),
     *("positive_label", "optimizer", "learning_rate", "keep", "monitor", "decay_steps", "callbacks", "verbose"),
     *("augment", "gate", "ignore_keys", "allow_nan", "allow_inexact_split", "quantiles", "deterministic"),
+    "mlflow_uri",
 }
 _SHARDS = "what each host holds (a sharded run resumes only on the same shards)"
 _CHANGES = {"outputs": "the model gives other outputs", "training": "training gives another loss or other gradients"}

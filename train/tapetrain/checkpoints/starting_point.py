@@ -12,7 +12,7 @@ from tapetrain.base.folders import Output
 from tapetrain.base.job_files import CLASS_FILES, KERAS_FILE, MODEL_VERSION, checksum
 from tapetrain.base.user_code import UsersCode
 from tapetrain.checkpoints import identity, migrations, trained_file
-from tapetrain.checkpoints.checkpoint import Checkpoint
+from tapetrain.checkpoints.checkpoint import Checkpoint, TrackedRun
 from tapetrain.checkpoints.checkpoint_files import CheckpointFolder
 from tapetrain.data.checksums import checksums_of
 from tapetrain.data.holdout.trained import Trained
@@ -47,6 +47,10 @@ class StartingPoint:
     @property
     def keeps_the_saved_models_recipe(self) -> bool:
         return self.checkpoint.run.keeps_the_saved_models_recipe if self.checkpoint else True
+
+    @property
+    def tracked_as(self) -> TrackedRun | None:
+        return self.checkpoint.run.tracked_as if self.checkpoint else None
 
     def choices(self, settings: Settings) -> Choices:
         """The settings that the job filled in when the run began, as far as they still hold."""

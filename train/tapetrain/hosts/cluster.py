@@ -21,6 +21,7 @@ import numpy as np
 
 from tapetrain.base import console, signals
 from tapetrain.base.errors import InputError, JobError, first_line
+from tapetrain.base.exiting import exit_with
 from tapetrain.base.snapshot import Snapshot, read_arrays, write_arrays
 from tapetrain.hosts.addresses import Hosts, endpoint
 
@@ -225,7 +226,7 @@ class Cluster:
             console.error(str(self._error))
             if isinstance(self._error, JobError):
                 record_failure(str(self._error))
-            os._exit(self._error.exit_code)
+            exit_with(self._error.exit_code)
 
     def _send(self, header: dict[str, Any], arrays: Arrays | None = None) -> None:
         """Send a message: from the first host to all the others, or from another host to the first."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from tapetrain.base.console import some
 from tapetrain.base.errors import InputError, first_line
-from tapetrain.base.heads import Head
+from tapetrain.base.heads import Head, Label
 from tapetrain.base.inputs import Input
 from tapetrain.base.schema import MISSING, TableColumn, TableLayout
 from tapetrain.data.examples import Examples
@@ -46,6 +46,7 @@ class Manifest(BaseModel):
     thresholds: dict[str, float] = {}  # With the best F1 on the validation data.
     windows: Windows | None = None  # How the training examples were cut from a series.
     losses: dict[str, StoredLoss] = {}  # Empty unless the job's loss can be computed from the outputs.
+    missed_gates: str = ""  # The job's gates that these weights missed, in words.
     other_outputs: list[str] = []  # Those that had no labels, beside others that had.
     quantiles: dict[str, tuple[float, ...]] = {}  # For each output that gives quantiles: those on its last axis.
     shares_calls: bool = False  # Whether trials showed that an example's answer ignores the others in its call.
@@ -57,6 +58,17 @@ class Manifest(BaseModel):
     def last_axes(self) -> dict[str, tuple]:
         """For the outputs that have one: what each entry of the last axis is for, as classes or quantiles."""
         return {name: head.classes for name, head in self.heads.items() if head.task == "multiclass"} | self.quantiles
+
+    @property
+    def positive_labels(self) -> dict[str, Label]:
+        """For each binary head, the class that its output is the probability of."""
+        return {name: head.classes[-1] for name, head in self.heads.items() if head.task == "binary"}
+
+    def describe_binary_outputs(self) -> dict[str, str]:
+        return {
+            name: f"the {'score' if self.heads[name].raw else 'probability'} of the class {label!r}"
+            for name, label in self.positive_labels.items()
+        }
 
     def note_columns(self, train: Examples) -> None:
         """Keep what finding the columns of other data will need."""

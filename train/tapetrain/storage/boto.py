@@ -22,12 +22,15 @@ def session() -> boto3.Session:
     return boto3.Session()
 
 
-def client(service: str, connections: int = 10, anonymous: bool = False) -> Any:
+def region() -> str | None:
     # boto3 reads only AWS_DEFAULT_REGION, while the AWS CLI prefers AWS_REGION.
-    region = os.environ.get("AWS_REGION") or None
+    return os.environ.get("AWS_REGION") or session().region_name
+
+
+def client(service: str, connections: int = 10, anonymous: bool = False) -> Any:
     config = Config(retries={"mode": "standard"}, max_pool_connections=connections)
     return session().client(
-        service, region, config=config.merge(Config(signature_version=UNSIGNED)) if anonymous else config
+        service, region(), config=config.merge(Config(signature_version=UNSIGNED)) if anonymous else config
     )
 
 

@@ -13,6 +13,7 @@ from tapetrain.base.gpus import gpu_of_host, unusable
 from tapetrain.base.hardware import Gpu, Hardware
 from tapetrain.base.runtime import quietly, tf
 from tapetrain.hosts.addresses import Hosts
+from tapetrain.hosts.cluster import Cluster
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,15 @@ def rows_of_all_replicas(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 
-def find_devices(hosts: Hosts, model_is_built: bool) -> Devices:
+def find_devices(cluster: Cluster, model_is_built: bool) -> Devices:
+    hosts = cluster.hosts
     with quietly():
         gpus = tf.config.list_physical_devices("GPU")
         kind = _gpu_name(gpus)
         if hosts.count > 1:
             if model_is_built:
                 raise InputError("Several hosts need a function that builds the model, not the model itself.")
-            strategy = _across_hosts(hosts)
+            strategy = _across_hosts(hosts, _gpus_on_each_host(cluster))
         else:
             local = [device.name for device in tf.config.list_logical_devices("GPU" if gpus else "CPU")]
             if len(local) > 1 and model_is_built:
@@ -134,8 +136,18 @@ def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     return tf.distribute.MirroredStrategy(devices)
 
 
-def _across_hosts(hosts: Hosts) -> tf.distribute.Strategy:
-    gpus = len(tf.config.get_visible_devices("GPU"))
+def _gpus_on_each_host(cluster: Cluster) -> int:
+    """TensorFlow takes every host to be like this one, so unequal hosts would wait for each other for ever."""
+    counts = cluster.gather(len(tf.config.get_visible_devices("GPU")))
+    if len(set(counts)) > 1:
+        each = ", ".join(f"{host} has {count}" for host, count in zip(cluster.hosts.addresses, counts, strict=True))
+        raise InputError(
+            f"The hosts differ in their number of GPUs: {each}. Use one instance type, or set CUDA_VISIBLE_DEVICES."
+        )
+    return counts[0]
+
+
+def _across_hosts(hosts: Hosts, gpus: int) -> tf.distribute.Strategy:
     # Unless it is asked for NCCL, TensorFlow sends the GPUs' gradients through the hosts' memory and gRPC.
     ways = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(implementation=ways.NCCL if gpus else ways.AUTO)

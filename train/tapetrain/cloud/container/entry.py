@@ -14,9 +14,15 @@ from tapetrain.base.channels import Channels
 from tapetrain.base.console import some, warn
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Output, Sync
-from tapetrain.cloud.container import script
+from tapetrain.cloud.container import requirements, script
 from tapetrain.cloud.container.checkpoint_sync import SageMakerSync
-from tapetrain.cloud.conventions import SHARDED, is_setting, refuse_sharded_npy_files
+from tapetrain.cloud.conventions import (
+    OUTPUT_VARIABLE,
+    SHARDED,
+    is_setting,
+    refuse_sharded_npy_files,
+    requirement_files,
+)
 from tapetrain.cloud.fetching import fetch_model
 from tapetrain.hosts.addresses import Hosts
 from tapetrain.settings import parse_settings, with_flags
@@ -40,7 +46,7 @@ def train(flags: dict[str, Any]) -> None:
     synced = _checkpoint_folder(config)
     # Only the service sets this variable. Under docker compose or the SDK's local mode, nothing copies checkpoints.
     sync = SageMakerSync() if synced and os.environ.get("TRAINING_JOB_ARN") else Sync()
-    output = replace(Output.under(base, synced), sync=sync)
+    output = replace(Output.under(base, synced), sync=sync, model_elsewhere=_where_the_model_goes())
     with job.recording_failure(output):
         # The toolkit's own parsing loses types: it makes 1.1 of "1.10" and leaves "False" truthy.
         hyperparameters = spelling.read_file(config / "hyperparameters.json")
@@ -52,7 +58,18 @@ def train(flags: dict[str, Any]) -> None:
         sharded = _sharded(environment.input_data_config) if hosts.count > 1 else []  # A lone host gets every file.
         channels = _channels(environment.input_data_config, environment.channel_input_dirs, sharded)
         settings = parse_settings(_given(hyperparameters, flags) | ({"sharded": "true"} if sharded else {}))
+        if channels.code:
+            functions = (settings.model, settings.callbacks, settings.augment)
+            files = [channels.code / function.rpartition(":")[0] for function in functions if function]
+            requirements.install(requirement_files(channels.code, files))
     job.run(settings, channels, output, hosts=hosts, fetch=fetch_model)
+
+
+def _where_the_model_goes() -> str | None:
+    folder, name = os.environ.get(OUTPUT_VARIABLE), os.environ.get("TRAINING_JOB_NAME")
+    if name:
+        return f"{folder}/{name}/output/model.tar.gz" if folder else os.environ.get("TRAINING_JOB_ARN")
+    return folder and f"{folder}/model"
 
 
 def _checkpoint_folder(config: Path) -> Path | None:

@@ -12,6 +12,7 @@ import click
 from tapetrain.base import console
 from tapetrain.base.channels import local_path
 from tapetrain.base.errors import InputError
+from tapetrain.base.masking import masked
 from tapetrain.cloud.launcher import options
 from tapetrain.cloud.launcher.options import Options
 from tapetrain.flags import SettingsCommand
@@ -29,7 +30,9 @@ def _reporting(as_json: bool = False) -> Iterator[dict[str, Any]]:
             yield result
     finally:
         if as_json and result:
-            click.echo(json.dumps(result, indent=2))
+            if masked(result) != result:
+                console.warn("Passwords and tokens are printed as ***. Put them back if you pass this output on.")
+            click.echo(json.dumps(masked(result), indent=2))
 
 
 def _sagemaker() -> Any:
@@ -251,10 +254,11 @@ def pipeline(
             raise InputError(
                 "With resume=never, a retry would start from nothing. Each execution starts afresh anyway."
             )
+        registration = sagemaker_pipeline.registration(register, serving_image, job.content_types) if register else None
         if step_functions:
             definition = state_machine(job.request, job.options)
         else:
-            definition = sagemaker_pipeline.definition(job.request, job.options, gates, register, serving_image)
+            definition = sagemaker_pipeline.definition(job.request, job.options, gates, registration)
         if not (create or start):
             if local := [channel for channel, source in job.sources.items() if source.files]:
                 console.warn(f"Printing uploads nothing, so S3 may lack the local files of {console.some(local)}.")
@@ -264,7 +268,7 @@ def pipeline(
         sagemaker = _sagemaker()
         job.stage()
         # Staging has settled the channels and the volume, so the definition is made again.
-        definition = sagemaker_pipeline.definition(job.request, job.options, gates, register, serving_image)
+        definition = sagemaker_pipeline.definition(job.request, job.options, gates, registration)
         arn = sagemaker_pipeline.create_or_update(definition, job.options, sagemaker)
         result |= {"pipeline": arn, "execution": None}
         if start:

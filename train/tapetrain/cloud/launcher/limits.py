@@ -8,6 +8,7 @@ from typing import Any
 import botocore.session
 
 from tapetrain.base.errors import InputError
+from tapetrain.storage import boto
 
 _FLAGS = {
     "TrainingJobName": "--name",
@@ -48,6 +49,8 @@ def _check(value: Any, shape: Any, where: str) -> None:
     elif isinstance(value, str):
         _check_size(len(value), " characters", shape, where)
         _check_text(value, shape, where)
+        if shape.name in ("AlgorithmImage", "ContainerImage"):
+            _check_region(value)
     elif isinstance(value, list):
         _check_size(len(value), " entries", shape, where)
         for inner in value:
@@ -59,6 +62,15 @@ def _check(value: Any, shape: Any, where: str) -> None:
             _check(inner, shape.value, name)
     else:
         _check_size(value, "", shape, where)
+
+
+def _check_region(image: str) -> None:
+    found, region = re.search(r"\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.", image), boto.region()
+    if found and region and found[1] != region:
+        raise InputError(
+            f"The image {image} is in {found[1]}, but SageMaker in {region} pulls only from its own region. "
+            f"Push it there, or set AWS_REGION={found[1]}."
+        )
 
 
 def _check_size(size: int, unit: str, shape: Any, where: str) -> None:

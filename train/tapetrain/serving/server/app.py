@@ -2,8 +2,10 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -13,22 +15,24 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tapetrain.serving.server.messages import JSON, MEDIA_TYPES, Invocation, Refusal, Reply
+from tapetrain.serving.server.traffic import Traffic
 
 MB = 2**20
 MOST_PAYLOAD_MB = 100  # SageMaker's limit for all the requests that a batch transform has open.
 MOST_HELD_BYTES = 256 * MB  # In all bodies that are arriving or waiting.
 BODY_SECONDS = 60.0
 _LINGER_SECONDS, _SILENCE_SECONDS = 10.0, 1.0
-_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # The one header of a caller's own that SageMaker passes on.
+ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"  # The one header of our own that SageMaker passes on, either way.
 
 
-def make_app(
-    reply_to: Callable[[Invocation], Awaitable[Reply]], max_payload_mb: int, labels: bool, shapes_vary: bool
-) -> Starlette:
+def make_app(invocations: "Invocations", batch_bytes: int) -> Starlette:
+    """Any body of several examples can be answered if it has at most `batch_bytes`."""
+    batch_mb = min(batch_bytes // MB, invocations.max_payload_mb)
+    payload_mb = batch_mb or invocations.max_payload_mb
     parameters = {
-        "MaxConcurrentTransforms": min(2, MOST_PAYLOAD_MB // max_payload_mb),  # One arrives while one is answered.
-        "BatchStrategy": "SINGLE_RECORD" if shapes_vary else "MULTI_RECORD",  # A request's examples have one shape.
-        "MaxPayloadInMB": max_payload_mb,
+        "MaxConcurrentTransforms": min(2, MOST_PAYLOAD_MB // payload_mb),  # One arrives while one is answered.
+        "BatchStrategy": "MULTI_RECORD" if batch_mb else "SINGLE_RECORD",
+        "MaxPayloadInMB": payload_mb,
     }
 
     async def ping(_: Request) -> Response:
@@ -38,7 +42,7 @@ def make_app(
         return JSONResponse(parameters)
 
     routes = [
-        Route("/invocations", _Invocations(reply_to, max_payload_mb, labels).post, methods=["POST"]),
+        Route("/invocations", invocations.post, methods=["POST"]),
         Route("/ping", ping, methods=["GET", "POST"]),
         Route("/execution-parameters", execution_parameters),
     ]
@@ -51,18 +55,27 @@ async def _no_such_route(_: Request, error: Exception) -> Response:
     return JSONResponse({"error": text}, error.status_code, error.headers)
 
 
-class _Invocations:
-    def __init__(self, reply_to: Callable[[Invocation], Awaitable[Reply]], max_payload_mb: int, labels: bool) -> None:
-        self._reply_to, self._max_payload_mb, self._labels = reply_to, max_payload_mb, labels
-        self._held_bytes = 0
+@dataclass
+class Invocations:
+    reply_to: Callable[[Invocation], Awaitable[Reply]]
+    max_payload_mb: int
+    labels: bool
+    traffic: Traffic
+    _held_bytes: int = 0
 
     async def post(self, request: Request) -> Response:
+        started = time.monotonic()
+        response = await self._answer(request)
+        self.traffic.add(response.status_code, time.monotonic() - started)
+        return response
+
+    async def _answer(self, request: Request) -> Response:
         headers, body = request.headers, bytearray()
         try:
             content_type = _content_type(headers.get("content-type"))
             await self._read(request, body)
-            labels = self._labels or "labels" in re.split(r"[,;\s]+", headers.get(_ATTRIBUTES, ""))
-            reply = await self._reply_to(Invocation(body, content_type, _accepted(headers.get("accept")), labels))
+            labels = self.labels or "labels" in re.split(r"[,;\s]+", headers.get(ATTRIBUTES, ""))
+            reply = await self.reply_to(Invocation(body, content_type, _accepted(headers.get("accept")), labels))
         except Refusal as refusal:
             return _BeforeTheBodyEnds(refusal.reply)
         except ClientDisconnect:
@@ -86,7 +99,7 @@ class _Invocations:
             raise Refusal(f"The body did not arrive within {BODY_SECONDS:g} seconds.", 408) from None
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._max_payload_mb * MB):
+        if size > (limit := self.max_payload_mb * MB):
             advice = "Send fewer examples at once, or raise --max-payload-mb"
             raise Refusal(f"The body is larger than the limit of {limit:,} bytes. {advice}.", 413)
 

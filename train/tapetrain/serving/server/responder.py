@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import traceback
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from tapetrain.serving.sharing import joined, row_count
 if TYPE_CHECKING:
     from tapetrain.serving.served import Served
 
-MOST_VALUES_IN_A_REPLY = 10**7
+MOST_VALUES_IN_A_REPLY = 2 * 10**7
 SECONDS_BETWEEN_WARNINGS = 60
 _FEWEST_TELLING_ROWS = 20
 _WARM_UP_LENGTH = 16  # For an axis whose size the model leaves open.
@@ -52,6 +53,14 @@ class Responder:
         types = {name: str if spec.dtype == "string" else float for name, spec in self._inputs.items()}
         with suppress(Exception), self.model.forgetting():  # A model may refuse made-up values.
             self.model({name: np.ones((1, *shape), types[name]) for name, shape in shapes.items()})
+
+    def batch_bytes(self) -> int:
+        """The size up to which no body of several examples is refused. Each value in it takes at least a byte."""
+        shapes = {name: tuple(size or 0 for size in spec.shape) for name, spec in self._inputs.items()}
+        if any(0 in shape for shape in shapes.values()):  # Examples of different shapes cannot share a request.
+            return 0
+        examples = MOST_VALUES_IN_A_REPLY // max(self.model.output_bytes(shapes) // 4, 1)
+        return examples * sum(map(math.prod, shapes.values()))
 
     def __call__(self, invocations: list[Invocation]) -> list[Reply]:
         replies: dict[int, Reply] = {}

@@ -4,21 +4,25 @@ import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlencode
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tapetrain.base import console, gpus, signals, streams
 from tapetrain.base.errors import InputError
+from tapetrain.base.job_files import model_id
 from tapetrain.serving.answers import load
 from tapetrain.serving.labels import Threshold, choose_thresholds, describe_thresholds
 from tapetrain.serving.manifest import Manifest, find_version
-from tapetrain.serving.server.app import MOST_PAYLOAD_MB, make_app
+from tapetrain.serving.server.app import ATTRIBUTES, MOST_PAYLOAD_MB, Invocations, make_app
 from tapetrain.serving.server.decoding import shape_text
 from tapetrain.serving.server.responder import Responder
+from tapetrain.serving.server.traffic import Traffic
 from tapetrain.serving.server.waiting import WaitingLine
 
 _MOST_HEADER_BYTES = 2**16
+_MOST_ATTRIBUTES = 1024  # SageMaker's limit, in characters.
 _GRACE_SECONDS = 25  # SageMaker sends SIGKILL 30 seconds after SIGTERM.
 _IDLE_SECONDS = 75  # Longer than a proxy usually keeps a connection, so that none is closed as it is reused.
 
@@ -62,10 +66,11 @@ def prepare(options: Options) -> tuple[uvicorn.Server, socket.socket]:
     _warn_of_an_unusable_gpu()
     responder = Responder(model, manifest, thresholds, options.batch_size, options.one_client)
     responder.warm_up()
-    shapes_vary = any(None in spec.shape for spec in manifest.inputs.values())
     max_payload_mb = options.max_payload_mb or MOST_PAYLOAD_MB  # A batch transform's 0 means no limit.
+    invocations = Invocations(WaitingLine(responder).reply_to, max_payload_mb, options.labels, Traffic())
     config = uvicorn.Config(
-        make_app(WaitingLine(responder).reply_to, max_payload_mb, options.labels, shapes_vary),
+        make_app(invocations, responder.batch_bytes()),
+        headers=_headers(version, manifest),
         http=_Connection,
         ws="none",
         lifespan="off",
@@ -81,12 +86,26 @@ def prepare(options: Options) -> tuple[uvicorn.Server, socket.socket]:
         by_type = {column.type: [other.name for other in columns if other.type == column.type] for column in columns}
         rows = {f"{type} columns": console.some(names, 30) for type, names in by_type.items()}
     rows["outputs"] = ", ".join(model.outputs) + describe_thresholds(thresholds)
+    rows |= {f"output {name}": meaning for name, meaning in manifest.describe_binary_outputs().items()}
+    rows["model id"] = model_id(version)
     if model.rows:
         rows["state"] = (
             "carried over" if options.one_client else "each request starts afresh; --one-client carries it over"
         )
     console.table(f"Serving {version} at {_url(listener)}/invocations", rows)
-    return _Server(config), listener
+    if manifest.missed_gates:
+        console.warn(f"This model missed its gate: {manifest.missed_gates}.")
+    return _Server(config, invocations.traffic), listener
+
+
+def _headers(version: Path, manifest: Manifest) -> list[tuple[str, str]]:
+    """What every reply says of the model. Labels are the user's text, so they are percent-encoded."""
+    id = model_id(version)
+    attributes = urlencode({"model": id} | {f"positive.{head}": it for head, it in manifest.positive_labels.items()})
+    return [
+        ("x-tapetrain-model", id),
+        (ATTRIBUTES, attributes if len(attributes) <= _MOST_ATTRIBUTES else f"model={id}"),
+    ]
 
 
 def _warn_of_an_unusable_gpu() -> None:
@@ -97,8 +116,17 @@ def _warn_of_an_unusable_gpu() -> None:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, traffic: Traffic) -> None:
+        super().__init__(config)
+        self._traffic = traffic
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        self._traffic.summarise()
+
     async def on_tick(self, counter: int) -> bool:
         """Stop on SIGHUP too. uvicorn watches only for SIGTERM and SIGINT."""
+        self._traffic.summarise_if_due()
         return await super().on_tick(counter) or signals.received() is not None
 
 

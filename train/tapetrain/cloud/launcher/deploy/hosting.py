@@ -64,10 +64,13 @@ def requests(job: dict[str, Any], endpoint: Endpoint, hosting: Hosting) -> dict[
 
 def _model(job: dict[str, Any], current: dict[str, Any], hosting: Hosting) -> dict[str, Any]:
     """`current` is the model that an update replaces. Its variables and its network stay, unless they are given."""
-    container = {
-        "Image": hosting.serving_image or job["AlgorithmSpecification"].get("TrainingImage", ""),
-        "ModelDataUrl": job["ModelArtifacts"]["S3ModelArtifacts"],
-    }
+    container = {"Image": hosting.serving_image or job["AlgorithmSpecification"].get("TrainingImage", "")}
+    artifact = job["ModelArtifacts"]["S3ModelArtifacts"]
+    if job.get("OutputDataConfig", {}).get("CompressionType") == "NONE":
+        folder = {"S3Uri": f"{artifact.rstrip('/')}/", "S3DataType": "S3Prefix", "CompressionType": "None"}
+        container["ModelDataSource"] = {"S3DataSource": folder}
+    else:
+        container["ModelDataUrl"] = artifact
     given = key_values("--env", hosting.env)
     variables = (current.get("PrimaryContainer", {}).get("Environment") or {}) | given
     if variables := {name: value for name, value in variables.items() if given.get(name) != ""}:
@@ -94,7 +97,7 @@ def result(made: dict[str, dict[str, Any]], endpoint: Endpoint, job: dict[str, A
         "endpoint": endpoint.name,
         "region": endpoint.region,
         "job": job["TrainingJobName"],
-        "model": container["ModelDataUrl"],
+        "model": job["ModelArtifacts"]["S3ModelArtifacts"],
         "image": container["Image"],
         "instance_type": variant["InstanceType"],
         "instance_count": variant["InitialInstanceCount"],

@@ -7,8 +7,9 @@ from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.gpus import CANNOT_COMPILE_FOR
 from tapetrain.base.heads import check_loss_weights
+from tapetrain.base.masking import masked
 from tapetrain.cloud.launcher import instances
-from tapetrain.cloud.launcher.options import Options
+from tapetrain.cloud.launcher.options import Options, key_values
 from tapetrain.cloud.s3 import is_uri
 from tapetrain.data.streaming.batching import plan_batching
 from tapetrain.metrics import scores
@@ -18,6 +19,7 @@ from tapetrain.storage.s3 import split
 
 _MOST_HOURS = 28 * 24
 _ONE_DEVICE = re.compile(r"ml\.([cmrt]\d.*|.*\.[24]?xlarge)")
+_ON_THIS_MACHINE = re.compile(r"file:|sqlite:|(?!databricks)[^:]*$|[^/]*//(.*@)?(localhost|127[.\d]+|\[::1])([:/]|$)")
 
 
 def check_options(options: Options) -> None:
@@ -58,6 +60,16 @@ def check_settings(options: Options, settings: Settings) -> None:
     # Of several heads, one may be named test.
     if settings.monitor in scored_last and len(settings.label_keys or ()) < 2:
         raise InputError(f"monitor is {settings.monitor!r}, but test data is scored only once. Watch a val_ metric.")
+
+
+def is_tracked(options: Options, settings: Settings) -> bool:
+    """Whether the job logs to MLflow. A store that it could not reach, or that would go with it, is refused."""
+    uri = settings.tracking_uri(key_values("--env", options.env))
+    if uri and options.network_isolation:
+        raise InputError("With --network-isolation, a job reaches no MLflow server. Leave out that, or the tracking.")
+    if uri and _ON_THIS_MACHINE.match(uri):
+        raise InputError(f"{masked(uri)} is on this machine, so the job cannot track there. Give a server, or an ARN.")
+    return bool(uri)
 
 
 def check_heads(options: Options, settings: Settings, heads: Sequence[str]) -> None:

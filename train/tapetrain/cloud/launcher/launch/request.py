@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tapetrain.base import console, spelling
 from tapetrain.base.channels import Channels, is_function
@@ -24,10 +24,12 @@ from tapetrain.cloud.launcher.launch.sources import (
 )
 from tapetrain.cloud.launcher.options import Options, key_values, tag_list, vpc_config
 from tapetrain.cloud.s3 import S3, is_uri
+from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.holding_out import may_hold_out
 from tapetrain.data.opening import find_splits
 from tapetrain.data.prepared import converted_bytes, plan_staging
 from tapetrain.model_sources import model_source
+from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, NPY
 from tapetrain.settings import LABEL_SETTINGS, Settings, canonical_name, parse_settings
 
 
@@ -39,6 +41,7 @@ class Job:
     sources: dict[str, Source]
     scratch: volume.Scratch
     heads: list[str]
+    content_types: list[str]
     code: Code
     places: dict[str, str]  # Each value of `code`, as the job finds it in the code channel.
 
@@ -86,7 +89,9 @@ def prepare(
     limits.check("CreateTrainingJob", request)  # Before the data is hashed, which may take minutes.
     preflight.check_settings(options, settings)
 
-    heads, request["AlgorithmSpecification"]["MetricDefinitions"], scratch = survey(options, settings, read)
+    if preflight.is_tracked(options, settings):
+        request.setdefault("Environment", {})[conventions.OUTPUT_VARIABLE] = options.output.rstrip("/")
+    found, request["AlgorithmSpecification"]["MetricDefinitions"] = survey(options, settings, read)
     code = {value: name for trial in (settings, *variants) for value, name in code_of(trial).items()}
     uploads, sharded = options.folder("inputs"), settings.sharded == "true"
     code_channel, places = code_source(code, options.code, uploads)
@@ -95,25 +100,33 @@ def prepare(
         sources = {name: replace(source, shards=options.instance_count) for name, source in sources.items()}
     if code_channel:
         sources["code"] = code_channel
+        if options.network_isolation and any(name.endswith("requirements.txt") for name in code_channel.files):
+            console.warn("With --network-isolation, pip finds only the packages in the image and in --code.")
     for name in model_files.FILE_SETTINGS:
         if settings.value_of(name) in places:
             request["HyperParameters"][name] = places[settings.value_of(name)]
     request["InputDataConfig"] = _channels(sources, sharded, options.input_mode)
-    space = volume.measure(sources, scratch, options.input_mode, None)
+    space = volume.measure(sources, found.scratch, options.input_mode, None)
     request["ResourceConfig"]["VolumeSizeInGB"] = volume.gigabytes(space, options.instance_type, options.volume_gb)
     limits.check("CreateTrainingJob", request)
-    return Job(options, settings, request, sources, scratch, heads, code, places)
+    return Job(options, settings, request, sources, found.scratch, found.heads, found.content_types, code, places)
 
 
-def survey(options: Options, settings: Settings, read: Sequence[str]) -> tuple[list[str], list[dict], volume.Scratch]:
-    """Check the settings against the data. Gives the heads, the metric definitions, and local data's scratch space."""
-    heads, splits, scratch = _look_at_data(options, settings)
-    preflight.check_heads(options, settings, heads)
-    return heads, metric_patterns.definitions(settings, heads, splits, read), scratch
+class DataFacts(NamedTuple):
+    heads: list[str]
+    splits: list[str]  # Those that the job may have.
+    scratch: volume.Scratch  # What local data needs.
+    content_types: list[str]  # Of the requests that the trained model is sure to take.
 
 
-def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list[str], volume.Scratch]:
-    """The heads, the splits that the job may have, and the scratch space that local data needs."""
+def survey(options: Options, settings: Settings, read: Sequence[str]) -> tuple[DataFacts, list[dict]]:
+    """Check the settings against the data. Also gives the metric definitions."""
+    found = _look_at_data(options, settings)
+    preflight.check_heads(options, settings, found.heads)
+    return found, metric_patterns.definitions(settings, found.heads, found.splits, read)
+
+
+def _look_at_data(options: Options, settings: Settings) -> DataFacts:
     if function := next(filter(is_function, options.data.values()), None):
         raise InputError(f"{function} reads data on this machine, which a managed job cannot reach. Give files or S3.")
     local = {name: Path(place) for name, place in options.data.items() if not is_uri(place)}
@@ -125,14 +138,26 @@ def _look_at_data(options: Options, settings: Settings) -> tuple[list[str], list
         named = [head for value in (settings.task, settings.metrics) if isinstance(value, dict) for head in value]
         heads = [serving_name(split_of_key(key)[1]) for key in keys]
         # Only the data tells a single head's name, so trust the settings. No metric's name depends on it.
-        return (named[:1] or heads) if len(heads) == 1 else heads, list(SPLITS), volume.Scratch(0, 0, shuffle == "rows")
+        heads = (named[:1] or heads) if len(heads) == 1 else heads
+        return DataFacts(heads, list(SPLITS), volume.Scratch(0, 0, shuffle == "rows"), _content_types(settings, None))
     needs = model_source(settings).needs
     splits = find_splits(channels, settings, needs)
     least, ample = (plan_staging(splits, order).scratch_bytes for order in (settings.shuffle or "blocks", shuffle))
     if splits["train"].table:
         least = ample = converted_bytes(splits)
     held_out = ["validation"] if may_hold_out(settings, needs) else []
-    return list(splits["train"].labels), [*splits, *held_out, *options.data], volume.Scratch(least, ample)
+    train, scratch = splits["train"], volume.Scratch(least, ample)
+    return DataFacts(list(train.labels), [*splits, *held_out, *options.data], scratch, _content_types(settings, train))
+
+
+def _content_types(settings: Settings, train: Examples | None) -> list[str]:
+    """Data in S3 is not read, so it is taken for a table."""
+    if train is None or train.table:
+        others = [] if settings.window else [CSV]
+    else:
+        is_one_array_of_numbers = [column.dtype.kind in "biuf" for column in train.inputs.values()] == [True]
+        others = [CSV, NPY] if is_one_array_of_numbers else []
+    return [JSON, JSON_LINES[0], *others]
 
 
 def _channels(sources: dict[str, Source], sharded: bool, input_mode: str) -> list[dict[str, Any]]:

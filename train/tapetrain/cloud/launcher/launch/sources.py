@@ -11,6 +11,8 @@ from tapetrain.base import console, model_places
 from tapetrain.base.errors import InputError
 from tapetrain.base.job_files import CLASS_FILES, KERAS_FILE
 from tapetrain.base.model_places import BUILT_IN_MODELS
+from tapetrain.cloud.conventions import requirement_files
+from tapetrain.cloud.launcher.launch import packages
 from tapetrain.cloud.launcher.launch.code_folder import sort_files
 from tapetrain.cloud.launcher.launch.model_files import FILE_SETTINGS, check_local
 from tapetrain.cloud.s3 import is_uri
@@ -91,7 +93,7 @@ def _code_in_s3(files: dict[str, str], code: str | None) -> tuple[Source, dict[s
 def _local_code(given: Code, code: str | None, uploads: str) -> tuple[Source, dict[str, str]]:
     paths = {code_file(value): _find(setting, code_file(value), code) for value, setting in given.items()}
     folder = Path(os.path.abspath(code or os.path.commonpath([path.parent for path in paths.values()])))
-    files: set[Path] = set()
+    files, functions = set[Path](), []
     for value, setting in given.items():
         path = paths[code_file(value)]
         if not path.is_relative_to(folder) or path == folder:
@@ -99,7 +101,12 @@ def _local_code(given: Code, code: str | None, uploads: str) -> tuple[Source, di
         function = value.removeprefix(code_file(value)).removeprefix(":")
         files |= _with_imports(path) if function else _with_classes(path)
         check_local(setting, path, function)
+        functions += [(path, function)] if function else []
+    lists = requirement_files(folder, paths.values())
+    files.update(lists)
     others, left_out = sort_files(folder) if code else (set(), [])
+    if functions:
+        packages.check(functions, lists, files | others, folder)
     source = _local({path.relative_to(folder).as_posix(): path for path in files | others}, uploads)
     _show(source, [path for path in left_out if path not in files], folder)
     return source, {file: path.relative_to(folder).as_posix() for file, path in paths.items()}

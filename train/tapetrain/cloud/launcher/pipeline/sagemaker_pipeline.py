@@ -13,6 +13,7 @@ from tapetrain.base.gates import Gate, conditions
 from tapetrain.cloud.launcher import limits
 from tapetrain.cloud.launcher.metric_patterns import FINAL
 from tapetrain.cloud.launcher.options import Options, tag_list
+from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, NPY
 from tapetrain.storage import boto
 
 _COMPARISONS = {">=": "GreaterThanOrEqualTo", "<=": "LessThanOrEqualTo", ">": "GreaterThan", "<": "LessThan"}
@@ -40,10 +41,10 @@ class _Parameters(list[dict[str, Any]]):
         holder[key] = self.add(name, holder[key])
 
 
-def definition(request: dict, options: Options, gates: list[Gate], group: str | None, image: str | None) -> dict:
+def definition(request: dict, options: Options, gates: list[Gate], register: dict[str, Any] | None) -> dict:
     parameters = _Parameters()
     train = _train(request, options.folder(options.name), parameters)
-    after = [_register(group, image)] if group else []
+    after = [register] if register else []
     if gates:
         after = [_gate(gates, after, parameters)]
     return {"Version": "2020-12-01", "Metadata": {}, "Parameters": parameters, "Steps": [train, *after]}
@@ -92,17 +93,16 @@ def _gate(gates: list[Gate], passed: list[dict[str, Any]], parameters: _Paramete
     return {"Name": "Gate", "Type": "Condition", "Arguments": arguments}
 
 
-def _register(group: str, serving_image: str | None) -> dict[str, Any]:
+def registration(group: str, serving_image: str | None, content_types: list[str]) -> dict[str, Any]:
     """The step that registers the model. With no `serving_image`, the execution's training image serves it."""
     container: dict[str, Any] = {"Image": serving_image} if serving_image else {}
-    types = ["application/json"] if serving_image else ["application/json", "application/x-npy", "text/csv"]
     arguments = {
         "ModelPackageGroupName": group,
         "ModelApprovalStatus": "PendingManualApproval",
         "InferenceSpecification": {
             "Containers": [container],
-            "SupportedContentTypes": types,
-            "SupportedResponseMIMETypes": types,
+            "SupportedContentTypes": [JSON] if serving_image else content_types,
+            "SupportedResponseMIMETypes": [JSON] if serving_image else [JSON, JSON_LINES[0], CSV, NPY],
         },
     }
     limits.check("CreateModelPackage", arguments)
