@@ -1,7 +1,7 @@
 """Fit each head's baselines on a bounded sample of the training examples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +9,18 @@ import numpy as np
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Batch, InputStatistics
 from tapetrain.base.peers import Peers
-from tapetrain.baselines import features, forecasts, linear
+from tapetrain.baselines import features, forecasts, linear, text_linear, tfidf
 from tapetrain.baselines.following import Followed, find_followed
-from tapetrain.baselines.kinds import Baseline, Baselines, Constant, Forecast, Linear, filled, past_of
+from tapetrain.baselines.kinds import (
+    Baseline,
+    Baselines,
+    Constant,
+    Forecast,
+    ForecastWithEffects,
+    Linear,
+    LinearWithText,
+)
+from tapetrain.baselines.targets import Targets
 from tapetrain.data import sample
 from tapetrain.data.examples import Examples
 from tapetrain.data.prepared import Data
@@ -34,10 +43,10 @@ def fit_baselines(
         baselines[name] = {"class_shares" if head.classifies else "mean": constant(data, head)}
         followed = find_followed(data.train, name, peers) if head.task == "regression" else None
         if followed and head.ignored is None:
-            baselines[name] |= fit_forecasts(data.train, format_of(data, head), followed, peers)
-        # The forecast's linear baseline reads only the targets' own past.
+            baselines[name] |= fit_forecasts(data, head, followed)
+        # The forecast's linear baseline reads only the targets' own past, and what is known in advance.
         channels = math.prod(data.train.inputs[followed.input].largest[1:]) if followed else 0
-        has_more = not followed or len(data.inputs) > 1 or channels > len(followed.channels)
+        has_more = not followed or len(data.past_inputs) > 1 or channels > len(followed.channels)
         if has_more and has_a_linear_baseline(head):
             baseline = _linear(data, head, class_weights.get(name), peers)
             if baseline and "linear" in baselines[name]:
@@ -80,48 +89,36 @@ def mean_and_spread(moments: InputStatistics, targets: int) -> tuple[np.ndarray,
     return mean, np.where(variance > 0, np.sqrt(variance), np.where(mean != 0, np.abs(mean), 1.0))
 
 
-def windows_of(
-    examples: Examples, format: BatchFormat, followed: Mapping[str, Followed], peers: Peers
-) -> sample.Arrays:
-    """A sample of the `past` and the `future` of these heads' targets, side by side, in the order of the examples."""
-
-    def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
-        past, future = [], []
-        for head, (name, channels) in followed.items():
-            past.append(past_of(batch.inputs[name][:, -forecasts.MOST_STEPS :], channels))
-            future.append(batch.targets[head].reshape(len(batch.weights), -1, len(channels)))
-        return {"past": np.concatenate(past, axis=-1), "future": np.concatenate(future, axis=-1, dtype=np.float64)}
-
-    values = sum(
-        min(examples.inputs[name].largest[0], forecasts.MOST_STEPS) * len(channels)
-        + math.prod(examples.labels[head].largest)
-        for head, (name, channels) in followed.items()
+def fit_forecasts(data: Data, head: Head, followed: Followed) -> dict[str, Baseline]:
+    moments = data.statistics["train"].labels[head.name].moments
+    assert moments
+    mean, spread = (
+        np.resize(part, len(followed.channels)) for part in mean_and_spread(moments, len(followed.channels))
     )
-    return sample.gathered(examples, format, min(MOST_EXAMPLES, 3 * MOST_VALUES // values), peers, keep)
-
-
-def fit_forecasts(examples: Examples, format: BatchFormat, followed: Followed, peers: Peers) -> dict[str, Baseline]:
-    (head,), (name, channels) = format.heads, followed
-    found = windows_of(examples, format, {head: followed}, peers)
-    steps, future = found["past"].shape[1], found["future"]
+    targets = Targets(data, {head.name: head}, {head.name: followed}, mean, spread)
+    past, future = targets.windows(data.train)
     if not len(future):
         return {}
-    mean, spread = future.mean(axis=(0, 1)), future.std(axis=(0, 1))
-    spread = np.where(spread > 0, spread, 1.0)
-    past, future = (filled(found["past"], mean) - mean) / spread, (future - mean) / spread
 
     def baseline(title: str, kernel: np.ndarray, bias: np.ndarray | float = 0.0) -> Forecast:
         in_own_units = bias * spread + (1 - kernel.sum(axis=0))[:, None] * mean
-        return Forecast(title, name, channels, kernel, in_own_units, mean)
+        return Forecast(title, *followed, kernel, in_own_units, mean)
 
-    ahead, season = future.shape[1], forecasts.find_season(past, future)
+    steps, ahead, season = past.shape[1], future.shape[1], forecasts.find_season(past, future)
     baselines: dict[str, Baseline] = {"last_value": baseline("the last value", forecasts.repeating(steps, ahead, 1))}
     if season:
         title = f"the last season of {season:,} steps"
         baselines["last_season"] = baseline(title, forecasts.repeating(steps, ahead, season))
-    if len(past) >= 16:
-        baselines["linear"] = baseline("a linear model", *forecasts.fit(past, future, season, -mean / spread))
-    return baselines
+    if len(past) < forecasts.FEWEST_WINDOWS:
+        return baselines
+    if (effects := targets.fit_effects(data.train)) is not None:
+        past, future = targets.windows(data.train, effects)
+        season = forecasts.find_season(past, future)
+    fitted = baseline("a linear model", *forecasts.fit(past, future, season, -mean / spread))
+    if effects is not None:
+        in_own_units = effects * np.append(spread, np.ones_like(spread))
+        fitted = ForecastWithEffects(**vars(fitted), readings=targets.readings, effects=in_own_units)
+    return baselines | {"linear": fitted}
 
 
 def _linear(data: Data, head: Head, class_weight: object, peers: Peers) -> Linear | None:
@@ -130,36 +127,64 @@ def _linear(data: Data, head: Head, class_weight: object, peers: Peers) -> Linea
         name: features.reading_of(described, are_tokens(described, sample.of_column(train, train.inputs[name])))
         for name, described in data.inputs.items()
     }
+    labels = math.prod(train.labels[head.name].largest)
+    text = tfidf.fit(data, max(labels, head.units))
 
     def keep(batch: Batch[np.ndarray]) -> sample.Arrays:
         numbers, symbols = features.of(batch.inputs, readings)
         return {"values": numbers, "symbols": symbols, "targets": batch.targets[head.name]}
 
     numbers, symbols = features.of(format_of(data, head).sample(train, 1).inputs, readings)
-    labels = math.prod(train.labels[head.name].largest)
     width = numbers.shape[1] + min(20 * symbols.shape[1], features.MOST_SYMBOLS) + max(labels, head.units)
-    found = sample.gathered(train, format_of(data, head), min(MOST_EXAMPLES, MOST_VALUES // width), peers, keep)
+    found = gathered(train, data, head, min(MOST_EXAMPLES, MOST_VALUES // width), keep, text)
     known = features.common_symbols(found["symbols"])
     table = features.table_of(found.pop("values"), found["symbols"], known)
-    if len(table) < 10 or not table.shape[1]:
+    if len(table) < 10 or not (table.shape[1] or text):
         return None
     mean, spread = features.scales(table)
     table = features.standardised(table, mean, spread, out=table)
-    kernel, bias = fit_head(head, table, found["targets"], found["weights"], class_weight, train.windowed)
-    return Linear("a linear model", readings, known, mean, spread, kernel, bias, ACTIVATIONS[head.task])
+    kernel, bias = fit_head(head, table, found, text, class_weight, train.windowed)
+    baseline = Linear("a linear model", readings, known, mean, spread, kernel, bias, ACTIVATIONS[head.task])
+    return LinearWithText(**vars(baseline), **vars(text)) if text else baseline
+
+
+def gathered(
+    examples: Examples,
+    data: Data,
+    head: Head,
+    most: int,
+    keep: Callable[[Batch[np.ndarray]], sample.Arrays],
+    text: tfidf.TfIdf | None,
+    at_once: int = sample.BATCH_BYTES,
+) -> sample.Arrays:
+    """The sample that a head is fitted on: what `keep` gives, and the `cells` of any text."""
+    format = format_of(data, head)
+    if not text:
+        return sample.gathered(examples, format, most, data.peers, keep, at_once)
+
+    def with_cells(batch: Batch[np.ndarray]) -> sample.Arrays:
+        return keep(batch) | {"cells": text.cells(batch.inputs)}
+
+    most = min(most, text.most_examples)
+    return sample.gathered(examples, format, most, data.peers, with_cells, at_once, tfidf.MOST_READ_BYTES)
 
 
 def fit_head(
-    head: Head, x: np.ndarray, targets: np.ndarray, weights: np.ndarray, class_weight: object, in_order: bool
+    head: Head, x: np.ndarray, found: sample.Arrays, text: tfidf.TfIdf | None, class_weight: object, in_order: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a head's values or logits on the features `x`. Return the kernel and the bias.
+    """Fit a head's values or logits on the features `x` and those of any `text`. Return the kernel and the bias.
 
+    `found` has the examples' targets, weights and cells of text.
     `class_weight` is the head's value of that setting. A regression ignores it, since "balanced" goes to every head.
     """
-    if head.classifies and not np.all(counts := head.is_label(targets)):
-        x, targets, weights = x[counts], targets[counts], weights[counts]
+    if head.classifies and not np.all(counts := head.is_label(found["targets"])):
+        x, found = x[counts], {name: values[counts] for name, values in found.items()}
+    targets, weights, activation = found["targets"], found["weights"], ACTIVATIONS[head.task]
     y = np.eye(head.units)[targets] if head.indexed else targets.reshape(len(targets), -1).astype(np.float64)
-    kernel, bias = linear.fit(x, y, weights, ACTIVATIONS[head.task], in_order)
+    if text:
+        kernel, bias = text_linear.fit(x, text.matrix(found["cells"]), y, weights, activation, in_order)
+    else:
+        kernel, bias = linear.fit(x, y, weights, activation, in_order)
     class_weights = head.class_weights(class_weight) if head.classifies else None
     if class_weights is None:
         return kernel, bias

@@ -1,20 +1,13 @@
 """The linear baseline that a built-in forecast starts as: for each target, a blend of the baselines that were tried."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from tapetrain.baselines import forecasts
+from tapetrain.baselines.targets import Windows
 
-_FEWEST_WINDOWS = 16  # For fitting a kernel.
-
-
-class Windows(NamedTuple):
-    """Standardised, as (windows, steps, targets)."""
-
-    past: np.ndarray
-    future: np.ndarray
+_NAIVE = 3  # The last value, the last season and the mean.
 
 
 @dataclass(frozen=True)
@@ -65,6 +58,13 @@ class Candidates:
             shares[0, target] += preferred
         return shares
 
+    def without_naive(self, shares: np.ndarray) -> np.ndarray:
+        """The shares with those of the naive forecasts, which come last, given to the preferred one."""
+        shares = shares.copy()
+        shares[0] += shares[-_NAIVE:].sum(axis=0)
+        shares[-_NAIVE:] = 0
+        return shares
+
     def blended(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.einsum("ct,ctsh->tsh", shares, self.kernels), (shares[:, None] * self.biases).sum(axis=0)
 
@@ -78,5 +78,5 @@ def _baselines(past: np.ndarray, future: np.ndarray, zero: np.ndarray) -> list[t
     steps, ahead, season = past.shape[1], future.shape[1], forecasts.find_season(past, future)
     none = np.zeros(future.shape[1:])
     naive = [(forecasts.repeating(steps, ahead, length), none) for length in (1, season or 1)]
-    linear = forecasts.fit(past, future, season, zero) if len(past) >= _FEWEST_WINDOWS else naive[1]
+    linear = forecasts.fit(past, future, season, zero) if len(past) >= forecasts.FEWEST_WINDOWS else naive[1]
     return [linear, *naive, (np.zeros((steps, ahead)), none)]
