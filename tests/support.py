@@ -1,8 +1,10 @@
 """What many tests share: tiny data, and running a job or a command."""
 
 import json
+import socket
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,12 @@ def table(count=40, features=5, classes=2, seed=0):
     if classes is None:
         return {"X": x, "y": score}
     return {"X": x, "y": np.argsort(np.argsort(score)) * classes // count}
+
+
+def free_addresses(count):
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return tuple(f"127.0.0.1:{port}" for port in ports)
 
 
 def objects(arrays):

@@ -2,8 +2,8 @@
 
     python nightly.py models --train data/ --holdout latest.npz --by roc_auc --gate 'val_recall>=0.5'
 
-Neither model may have been trained on the holdout. Other flags go to `tapetrain train`. Serve models/current.
-The exit code is 0 after a promotion, and 3 if the current model stays.
+Examples that either model was trained on are not scored. Other flags go to `tapetrain train`. Serve models/current.
+The exit code is 0 after a promotion, and 3 if the current model stays, as it does when chance explains the difference.
 """
 
 import argparse
@@ -12,8 +12,6 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
-
-LOWER_IS_BETTER = ("loss", "mae", "rmse", "fp", "fn")
 
 
 def tapetrain(*words: object, stdout: int | None = None) -> str:
@@ -28,17 +26,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("models", type=Path)
     parser.add_argument("--holdout", required=True)
-    parser.add_argument("--by", default="loss", help="a metric of `tapetrain evaluate`")
+    parser.add_argument("--by", help="a metric of `tapetrain evaluate`; by default the one that the runs monitored")
     options, training_flags = parser.parse_known_args()
     current, new = options.models / "current", options.models / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
 
     tapetrain("train", "--output", new, *training_flags)
     if current.exists():
-        scores = json.loads(tapetrain("evaluate", current, options.holdout, "--json", stdout=subprocess.PIPE))
-        if scores.get(options.by) is None:
-            sys.exit(f"The current model has no {options.by} on {options.holdout}. Choose another metric with --by.")
-        beats = "<" if options.by.rpartition("_")[2] in LOWER_IS_BETTER else ">"
-        tapetrain("evaluate", new, options.holdout, "--gate", f"{options.by}{beats}{scores[options.by]}")
+        flags = ["--on", options.holdout, "--json", *(["--by", options.by] if options.by else [])]
+        ranking = json.loads(tapetrain("compare", current, new, *flags, stdout=subprocess.PIPE))
+        best, other = ranking["runs"]
+        print(f"{best['run']} leads in {ranking['by']} by {other['behind']}; the margin of noise is {other['margin']}.")
+        if best["run"] != str(new) or not other["clearly_worse"]:
+            sys.exit(3)
 
     link = new.with_suffix(".link")
     link.symlink_to(new.name)

@@ -251,3 +251,19 @@ def test_a_mistake_or_an_unfinished_job_makes_nothing(account, calls, capsys):
         assert command("deploy", "first") == 1
         assert message in capsys.readouterr().err
     assert all(name.startswith("Describe") for name, _ in calls)
+
+
+def test_an_uncompressed_artifact_is_deployed_as_a_prefix(account, capsys):
+    job = next(job for job in account.backend.training_jobs.values() if job.training_job_name == "first")
+    job.output_data_config["CompressionType"] = "NONE"
+    job.model_artifacts = {"S3ModelArtifacts": "s3://bucket/runs/first/output/model"}
+    assert command("deploy", "first", "--dry-run") == 0
+    request = json.loads(capsys.readouterr().out)["CreateModel"]
+    assert_the_api_takes("CreateModel", request)
+    folder = {"S3Uri": "s3://bucket/runs/first/output/model/", "S3DataType": "S3Prefix", "CompressionType": "None"}
+    assert request["PrimaryContainer"] == {"Image": IMAGE, "ModelDataSource": {"S3DataSource": folder}}
+
+
+def test_a_serving_image_in_another_region_is_refused(account, capsys):
+    assert command("deploy", "first", "--serving-image", IMAGE.replace("us-east-1", "us-west-2")) == 2
+    assert "is in us-west-2" in capsys.readouterr().err and account.resources() == NOTHING

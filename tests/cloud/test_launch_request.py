@@ -278,3 +278,28 @@ def test_f1_can_be_the_monitor_and_the_gate(request_of, capsys):
 def test_one_list_of_metrics_may_serve_heads_of_different_tasks_as_in_the_job(request_of):
     heads = ("--label-keys", "price,sold", "--task", '{"price": "regression", "sold": "binary"}')
     assert {"price_mae", "sold_accuracy"} <= patterns(request_of(*heads, "--metrics", "loss,mae,accuracy")).keys()
+
+
+def test_a_tracked_job_learns_where_its_model_goes_and_no_secret_is_printed(request_of, monkeypatch):
+    from tapetrain.cloud.container import entry
+
+    request = request_of("--mlflow-uri", "https://me:hunter2@ml.example.com", "--env", "MLFLOW_TRACKING_TOKEN=hunter2")
+    assert "hunter2" not in str(request) and request["HyperParameters"]["mlflow_uri"] == "https://***@ml.example.com"
+    for name, value in (request["Environment"] | {"TRAINING_JOB_NAME": "job"}).items():
+        monkeypatch.setenv(name, value)
+    assert entry._where_the_model_goes() == "s3://bucket/runs/job/output/model.tar.gz"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--image", IMAGE.replace("us-east-1", "eu-west-1")), "is in eu-west-1, but SageMaker in us-east-1"),
+        (("--mlflow-uri", "http://me:pw@localhost:5000"), "http://***@localhost:5000 is on this machine"),
+        (("--env", "MLFLOW_TRACKING_URI=sqlite:///mlflow.db"), "is on this machine"),
+        (("--mlflow-uri", "mlruns"), "is on this machine"),
+        (("--mlflow-uri", "https://ml.example.com", "--network-isolation"), "reaches no MLflow server"),
+    ],
+)
+def test_what_the_job_could_not_reach_is_refused(flags, message, capsys):
+    assert command(*DRY, *flags) == 2
+    assert message in capsys.readouterr().err

@@ -184,3 +184,17 @@ def test_a_download_stays_out_of_a_running_jobs_output(bucket, capsys):
         assert command("download", "s3://bucket/model.tar.gz", "--output", "out") == 2
     assert "Another job is running" in capsys.readouterr().err
     assert not any(Path("out/model").iterdir())
+
+
+@pytest.mark.parametrize("end", ["", "/"])
+def test_an_uncompressed_artifact_is_downloaded_into_the_same_tree(end, bucket, capsys):
+    files = ("model/000000001/saved_model.pb", "model/model.keras", "output/metrics.json")
+    for name in (*files, "model/000000001/assets/", "model-old/other"):
+        bucket.put_object(Key=f"job/output/{name}", Body=name)
+    assert command("download", f"s3://bucket/job/output/model{end}", "--output", "out") == 0
+    found = {str(path): path.read_text() for path in Path("out").rglob("*") if path.is_file()}
+    assert found == {f"out/{name.replace('output', 'output/data')}": name for name in files}
+
+    bucket.put_object(Key="job/output/model/../../../outside", Body="")
+    assert command("download", f"s3://bucket/job/output/model{end}", "--output", "other") == 2
+    assert "no plain file inside it" in capsys.readouterr().err and not any(Path("other").iterdir())

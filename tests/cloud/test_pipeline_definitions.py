@@ -144,3 +144,32 @@ def test_the_launchers_policy_allows_every_sagemaker_and_logs_call_in_the_source
     made = re.findall(r'(sagemaker|logs)(?:"\))?\.(?:get_paginator\(")?([a-z]+_[a-z_]+)["(]', source)
     needed = {f"{service}:{method.title().replace('_', '')}" for service, method in made}
     assert len(needed) == 26 and needed <= allowed
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "others"),
+    [
+        ("one.npz", (), ["text/csv", "application/x-npy"]),
+        ("two.npz", ("--input-keys", "X,Z", "--model", "net.py:build"), []),
+        ("rows.csv", (), ["text/csv"]),
+        ("rows.csv", ("--window", 4), []),
+    ],
+)
+def test_the_registered_content_types_are_those_that_the_model_takes(data, flags, others, printed):
+    save("one.npz", **table()), save("two.npz", **table(), Z=table()["X"])
+    Path("rows.csv").write_text("a,y\n" + "".join(f"{n / 7},{n % 5 / 3}\n" for n in range(60)))
+    Path("net.py").write_text("build = 1")
+    register = printed("pipeline", *FLAGS, "--train", data, *flags, "--register", "models")["Steps"][1]
+    types = register["Arguments"]["InferenceSpecification"]["SupportedContentTypes"]
+    assert types == ["application/json", "application/jsonlines", *others]
+
+
+def test_the_jobs_role_passes_the_check_of_sdk_3():
+    """The SDK's iam_role_resolver.py simulates these with no resource, so only a grant on * allows them."""
+    interfaces = (f"{verb}NetworkInterface{end}" for verb in ("Create", "Delete") for end in ("", "Permission"))
+    described = (f"Describe{it}" for it in ("NetworkInterfaces", "Vpcs", "DhcpOptions", "Subnets", "SecurityGroups"))
+    pulling = ("GetDownloadUrlForLayer", "BatchGetImage", "BatchCheckLayerAvailability", "GetAuthorizationToken")
+    simulated = {*(f"ec2:{it}" for it in (*interfaces, *described)), *(f"ecr:{it}" for it in pulling)}
+    statements = json.loads((ROOT / "examples/pipelines/job-policy.json").read_text())["Statement"]
+    on_everything = {action for it in statements if it["Resource"] == "*" for action in it["Action"]}
+    assert on_everything == simulated | {"cloudwatch:PutMetricData"}

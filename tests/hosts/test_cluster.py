@@ -15,17 +15,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support import free_addresses
 from tapetrain import InputError, JobError
 from tapetrain.base.snapshot import Snapshot
 from tapetrain.hosts import cluster
 from tapetrain.hosts.addresses import Hosts, endpoint
 from tapetrain.hosts.cluster import Cluster
-
-
-def free_addresses(count):
-    with ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-    return tuple(f"127.0.0.1:{port}" for port in ports)
 
 
 @pytest.mark.parametrize(("index", "message"), [(0, "did not arrive within 1 s"), (1, "did not answer within 1 s")])
@@ -177,3 +172,21 @@ def test_stray_connections_are_dropped_and_never_unpickled():
                 time.sleep(0.05)
         assert run_host(addresses, 1, lambda joined: joined.gather("b")) == first.result() == ["a", "b"]
     assert not Path("ran").exists()
+
+
+def test_hosts_with_unequal_numbers_of_gpus_are_refused_before_tensorflow_joins_them(monkeypatch):
+    from tapetrain.training import devices
+
+    addresses, own = free_addresses(2), threading.local()
+    monkeypatch.setattr(devices, "quietly", ExitStack)
+    monkeypatch.setattr(devices.tf.config, "get_visible_devices", lambda _: ["GPU"] * own.gpus)
+
+    def host(index):
+        own.gpus = (1, 4)[index]
+        with pytest.raises(InputError) as refusal, Cluster(Hosts(addresses, index)).joined(print) as joined:
+            devices.find_devices(joined, model_is_built=False)
+        return str(refusal.value)
+
+    with ThreadPoolExecutor(2) as pool:
+        for message in pool.map(host, range(2)):
+            assert f"number of GPUs: {addresses[0]} has 1, {addresses[1]} has 4" in message

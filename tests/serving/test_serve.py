@@ -13,22 +13,26 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import ROOT, TAPETRAIN, command, fit, save, serve
+from support import ROOT, TAPETRAIN, command, fit, metrics_of, save, serve
+from tapetrain import GateError
 from tapetrain.base.inputs import Input
+from tapetrain.base.job_files import model_id
 from tapetrain.base.runtime import keras, tf
 from tapetrain.serving import commands
-from tapetrain.serving.manifest import Manifest
+from tapetrain.serving.manifest import Manifest, find_version
 from tapetrain.serving.served import Served
-from tapetrain.serving.server import app, encoding, responder, running, waiting
+from tapetrain.serving.server import app, encoding, responder, running, traffic, waiting
 from tapetrain.serving.server.decoding import decode
 from tapetrain.serving.server.messages import CSV, JSON, NPY, Invocation, Refusal, Reply
 
@@ -471,3 +475,39 @@ def test_as_sagemaker_starts_it_and_a_signal_lets_an_open_request_finish(number)
             assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(("most_values", "strategy", "megabytes"), [(3 * 2**19, "MULTI", 2), (3 * 2**17, "SINGLE", 6)])
+def test_a_batch_transform_is_asked_for_no_more_than_can_be_answered(most_values, strategy, megabytes, monkeypatch):
+    monkeypatch.setattr(responder, "MOST_VALUES_IN_A_REPLY", most_values)
+    with serving(STORED) as port:
+        asked = call(port, path="/execution-parameters")[1]
+        assert (asked["BatchStrategy"], asked["MaxPayloadInMB"]) == (f"{strategy}_RECORD", megabytes)
+        rows = (megabytes * 2**20 - 128) // 5 if strategy == "MULTI" else 1  # No format is denser than a byte a value.
+        status, reply = call(port, npy(np.zeros((rows, 5), np.uint8)), NPY, accept=NPY)
+    assert (status, np.load(io.BytesIO(reply)).shape) == (200, (rows, 3))
+
+
+def test_the_server_names_its_model_and_its_missed_gate_and_sums_up_its_requests(monkeypatch, capsys):
+    with pytest.raises(GateError):
+        fit("mlp", {"X": X, "y": np.where(X[:, 0] > 0, "sehr übel\r\nx: y", "ok")}, model_units=2, gate="loss<0")
+    id, said = metrics_of()["model_id"], ""
+    capsys.readouterr()
+    with serving("out") as port, connect(port) as connection:
+        start = capsys.readouterr()
+        assert "This model missed its gate: loss<0 (it is" in start.err
+        assert id in start.out and "the probability of the class 'sehr übel" in start.out
+        for body in ({"instances": X.tolist()}, {"instances": X.tolist()}, {}):
+            connection.request("POST", "/invocations", json.dumps(body))
+            (reply := connection.getresponse()).read()
+            assert reply.getheader("x-tapetrain-model") == id != model_id(find_version(STORED))
+            attributes = dict(parse_qsl(reply.getheader("x-amzn-sagemaker-custom-attributes")))
+            assert attributes == {"model": id, "positive.y": "sehr übel\r\nx: y"}
+        assert not capsys.readouterr().out
+        monkeypatch.setattr(traffic, "SECONDS_BETWEEN_SUMMARIES", 0)
+        for _ in range(100):
+            if said := capsys.readouterr().out:
+                break
+            time.sleep(0.1)
+    assert re.search(r"3 requests, 1 refused \(4xx\), 0 failed \(5xx\); latency p50 [\d.]+ ms", said)
+    assert "request" not in capsys.readouterr().out

@@ -3,8 +3,8 @@
 The names in `__all__` are the whole public Python interface; every submodule is private.
 """
 
-from tapetrain.api import dataset, fit
+from tapetrain.api import dataset, evaluate, fit, predict
 from tapetrain.base.errors import GateError, InputError, JobError
 
-__all__ = ["GateError", "InputError", "JobError", "__version__", "dataset", "fit"]
+__all__ = ["GateError", "InputError", "JobError", "__version__", "dataset", "evaluate", "fit", "predict"]
 __version__ = "0.4.0"

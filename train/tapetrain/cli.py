@@ -11,8 +11,8 @@ from tapetrain.base.channels import Channel, Channels, as_channel, local_path
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Output
 from tapetrain.cloud.launcher.commands import COMMANDS as CLOUD_COMMANDS
+from tapetrain.comparison.command import compare
 from tapetrain.flags import SettingsCommand
-from tapetrain.report.comparison import compare
 from tapetrain.serving.commands import COMMANDS as SERVING_COMMANDS
 from tapetrain.settings import parse_settings
 

@@ -10,7 +10,7 @@ import numpy as np
 from tapetrain.base.heads import Head
 
 MODEL = "model"
-_BLOCKS = 20
+BLOCKS = 20
 _RARE = 0.4  # A class is rare below this part of an equal share.
 _MOST_RANKED = 64  # Classes for which the ranking is measured.
 _MOST_OWN_SCALES = 32  # More targets than this are taken to be of one kind, as pixels are.
@@ -80,7 +80,7 @@ def scorecard_of(
     Labels of one block may be correlated. With no `blocks`, those of neighbouring examples are taken to be.
     """
     blocks = _stretches(head, targets, examples) if blocks is None else np.unique(blocks, return_inverse=True)[1]
-    noise = _Noise(blocks % _BLOCKS)
+    noise = _Noise(blocks % BLOCKS)
     judge = _of_classes if head.classifies else _of_quantities
     with np.errstate(all="ignore"):
         return judge(head, targets, predictions, noise, titles, len(np.unique(examples)))
@@ -90,12 +90,15 @@ def _stretches(head: Head, targets: np.ndarray, examples: np.ndarray) -> np.ndar
     """Cut the examples into consecutive blocks, class by class, since a file may be sorted by class."""
     places = np.unique(examples, return_inverse=True)[1]
     if head.task not in ("binary", "multiclass") or head.positions:
-        return places * _BLOCKS // (places.max() + 1)
-    classes = _classes(head, targets)
+        return places * BLOCKS // (places.max() + 1)
+    return stretches_by_class(_classes(head, targets))
+
+
+def stretches_by_class(classes: np.ndarray) -> np.ndarray:
     order, counts = np.argsort(classes, kind="stable"), np.bincount(classes)
     within = np.empty(len(classes), np.int64)
     within[order] = np.arange(len(classes)) - (np.cumsum(counts) - counts)[classes[order]]
-    return (within * _BLOCKS + classes % _BLOCKS) // counts[classes]
+    return (within * BLOCKS + classes % BLOCKS) // counts[classes]
 
 
 class _Noise:

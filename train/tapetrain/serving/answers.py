@@ -37,6 +37,10 @@ class Answer(NamedTuple):
     labels: Arrays
     inputs: Arrays
 
+    def only(self, kept: np.ndarray) -> Answer:
+        parts = ({name: values[kept] for name, values in arrays.items()} for arrays in self[1:])
+        return Answer(self.rows[kept], *parts)
+
 
 def load(version: Path, manifest: Manifest, with_masks: bool) -> Served:
     with console.progress("Loading the model"):

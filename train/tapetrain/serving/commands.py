@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -12,9 +12,9 @@ from tapetrain.base.names import SPLITS
 from tapetrain.settings import parse_settings
 
 
-def _threshold(text: str) -> float | str:
+def threshold_of(text: str) -> float | Literal["best"]:
     if text == "best":
-        return text
+        return "best"
     with suppress(ValueError):
         if 0 <= float(text) <= 1:
             return float(text)
@@ -22,16 +22,21 @@ def _threshold(text: str) -> float | str:
 
 
 _THRESHOLD: dict[str, Any] = {
-    "type": _threshold,
+    "type": threshold_of,
     "metavar": "T|best",
     "help": "A probability above T is a positive. best takes the job's threshold with the best F1. Default: 0.5.",
 }
 _BATCH_SIZE = click.option(
     "--batch-size", type=click.IntRange(1), help="The most examples in one model call. Default: chosen from their size."
 )
-_MODEL_AND_DATA = [
-    click.argument("model_dir", type=local_path, metavar="MODEL"),
-    click.argument("path", type=as_channel),
+ALLOW_OVERLAP = click.option(
+    "--allow-overlap",
+    is_flag=False,
+    flag_value="true",
+    metavar="[true|false]",
+    help="Also score the examples that the model was trained on. Default: they are left out.",
+)
+_DATA_OPTIONS = [
     click.option("--split", type=click.Choice(SPLITS), help="The split to read, if PATH has several. Default: test."),
     click.option("--input-keys", metavar="KEYS", help="The model's input arrays, if not named as in training."),
     click.option(
@@ -45,10 +50,15 @@ _MODEL_AND_DATA = [
 ]
 
 
-def _taking_model_and_data(command: Callable) -> Callable:
-    for parameter in reversed(_MODEL_AND_DATA):
-        command = parameter(command)
+def with_data_options(command: Callable) -> Callable:
+    for option in reversed(_DATA_OPTIONS):
+        command = option(command)
     return command
+
+
+def _taking_model_and_data(command: Callable) -> Callable:
+    command = click.argument("path", type=as_channel)(with_data_options(command))
+    return click.argument("model_dir", type=local_path, metavar="MODEL")(command)
 
 
 @click.command()
@@ -86,13 +96,7 @@ def predict(
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the metrics as JSON, by name.")
-@click.option(
-    "--allow-overlap",
-    is_flag=False,
-    flag_value="true",
-    metavar="[true|false]",
-    help="Also score the examples that the model was trained on. Default: they are left out.",
-)
+@ALLOW_OVERLAP
 @click.option("--gate", multiple=True, metavar="CONDITION", help="Exit with 3 unless, say, 'f1>=0.8'. Repeatable.")
 @_taking_model_and_data
 def evaluate(model_dir: Path, path: Channel, split: str | None, threshold: Any, as_json: bool, **given: Any) -> None:

@@ -73,18 +73,18 @@ class LossSums:
 
     def __init__(self, heads: Mapping[str, Head], stored: Mapping[str, StoredLoss]) -> None:
         self._losses = {name: _rebuilt(heads[name], loss) for name, loss in stored.items()}
-        self._sums: list[Sums] = [defaultdict(float) for _ in _ENDS]
-        self._examples = 0
+        self.sums: list[Sums] = [defaultdict(float) for _ in _ENDS]
+        self.examples = 0
 
     def add(self, answer: Answer) -> None:
-        self._examples += len(answer.rows)
+        self.examples += len(answer.rows)
         for name in self._losses.keys() & answer.labels.keys():
             loss, head = self._losses[name], self._losses[name].head
             outputs = answer.outputs[name].astype(np.float64)
             outputs = outputs.reshape(*outputs.shape[: 1 + len(head.positions)], head.units)
             targets = head.encode(answer.labels[name].reshape(*outputs.shape[:-1], -1))
             batch = Batch({}, {name: tf.constant(targets)}, tf.ones(len(targets)), {})
-            for sums, end in zip(self._sums, _ENDS, strict=True):
+            for sums, end in zip(self.sums, _ENDS, strict=True):
                 output = tf.constant(_logits(outputs, loss.output.missing_activation, *end), tf.float32)
                 if name in answer.masks:
                     output = keras_compat.with_mask(output, tf.constant(answer.masks[name]))
@@ -98,13 +98,20 @@ class LossSums:
         standardised = loss.standardised(batch, output, one) if len(self._losses) > 1 else None
         sums[None] += loss.weight * (value if standardised is None else float(standardised))
 
-    def values(self, name_heads: bool) -> Values:
-        scored = [name for name in self._losses if name in self._sums[0]]
+    def absorb(self, other: "LossSums") -> None:
+        self.examples += other.examples
+        for ours, theirs in zip(self.sums, other.sums, strict=True):
+            for name, part in theirs.items():
+                ours[name] += part
+
+    def values(self, name_heads: bool, warns: bool) -> Values:
+        scored = [name for name in self._losses if name in self.sums[0]]
         keys: dict[str, str | None] = {"loss": None} if scored and len(scored) == len(self._losses) else {}
         keys |= {f"{name}_loss": name for name in scored if name_heads}
-        ends = {name: [sums[key] / self._examples for sums in self._sums] for name, key in keys.items()}
+        ends = {name: [sums[key] / self.examples for sums in self.sums] for name, key in keys.items()}
         known = {name: sum(pair) / 2 for name, pair in ends.items() if math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-6)}
-        if unknown := [name for name in ends if name not in known and math.isfinite(sum(ends[name]))]:
+        unknown = [name for name in ends if name not in known and math.isfinite(sum(ends[name]))]
+        if unknown and warns:
             console.warn(
                 f"The model is so sure of some wrong answers that its probabilities round to 0 or 1. So "
                 f"{unknown[0]} is not known, except that it is at least {min(ends[unknown[0]]):.4g}."

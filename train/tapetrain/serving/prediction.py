@@ -1,6 +1,6 @@
 """One run of `predict`, from top to bottom."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from tapetrain.base.names import unused_name
 from tapetrain.formats.columns import Column
 from tapetrain.formats.scanned import Scanned
 from tapetrain.formats.windows import WindowedColumn
-from tapetrain.metrics.scorer import pairs
+from tapetrain.metrics.scorer import Values, pairs
 from tapetrain.metrics.sums import Arrays
 from tapetrain.serving import forecasting
 from tapetrain.serving.answers import Answer, batches_of_answers, load
@@ -32,6 +32,62 @@ from tapetrain.serving.writing import format_of, write_csv, write_npz, write_par
 from tapetrain.settings import Settings
 
 
+class Prediction:
+    """An export, and data that suits it."""
+
+    def __init__(
+        self,
+        model_dir: Path,
+        path: Channel,
+        split: str | None,
+        settings: Settings,
+        threshold: Threshold,
+        id_key: str | None,
+        future: bool | None,
+    ) -> None:
+        """`future` asks for the steps after each series' end, in place of a row for each window."""
+        self.version, self._batch_size = find_version(model_dir), settings.batch_size
+        self.manifest = manifest = Manifest.read(self.version)
+        self.thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
+        if future is None:
+            future = forecasting.is_the_default(manifest) and not (id_key or settings.label_keys)
+        if future:
+            if id_key or not (manifest.windows and manifest.windows.horizon):
+                raise InputError(
+                    "--future needs a model that was trained with window and a horizon, and takes no --id-key."
+                )
+            settings = settings.model_copy(update={"label_keys": settings.label_keys or None})  # They tell the past.
+        self.examples, self._ids = find_data(path, manifest, split, settings, id_key=id_key, last_windows=future)
+        if future:
+            forecasting.check_future(self.examples, manifest)
+        self.future = future
+        self.zones = forecasting.zones(self.examples) if future else {}
+        self.metrics: Values = {}  # Of labelled data, once the table has been read.
+
+    def table(self) -> Generator[Arrays, None, None]:
+        """Load the model, and give its answers a few rows at a time."""
+        manifest, examples, thresholds = self.manifest, self.examples, self.thresholds
+        model = load(self.version, manifest, with_masks=bool(examples.labels))
+        trained = [name for name in model.outputs if name not in manifest.other_outputs]
+        scorer = LabelScorer(manifest.heads, trained, examples.labels, thresholds, strict=False)
+        with closing(batches_of_answers(model, manifest, examples, self._batch_size)) as batches:
+            outputs = _warning_of_nan(_in_order(batches, scorer))
+            rows = (with_labels(some, manifest.heads, thresholds) for some in outputs)
+            table = _with_ids(rows, self._ids) if self._ids else rows
+            if self.future and manifest.windows:
+                table = forecasting.by_step(table, examples, manifest.windows)
+            yield from table
+        self.metrics = scorer.values()
+
+    def explain(self) -> None:
+        """Say what the answers do not show by themselves."""
+        for name, meaning in self.manifest.describe_binary_outputs().items():
+            console.say(f"{name!r} is {meaning}.")
+        is_cut, windows = isinstance(self.examples.columns[0], WindowedColumn), self.manifest.windows
+        if is_cut and self.examples.labels and windows and windows.horizon:
+            console.say("Windows whose labels would lie past a series' end are left out. --future forecasts them.")
+
+
 def run(
     model_dir: Path,
     path: Channel,
@@ -42,52 +98,27 @@ def run(
     id_key: str | None,
     future: bool | None = None,
 ) -> None:
-    """`future` asks for the steps after each series' end, in place of a row for each window."""
     format = format_of(output)
-    version = find_version(model_dir)
-    manifest = Manifest.read(version)
-    thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
-    if future is None:
-        future = forecasting.is_the_default(manifest) and not (id_key or settings.label_keys)
-    if future:
-        if id_key or not (manifest.windows and manifest.windows.horizon):
-            raise InputError(
-                "--future needs a model that was trained with window and a horizon, and takes no --id-key."
-            )
-        settings = settings.model_copy(update={"label_keys": settings.label_keys or None})  # They tell the past.
-    examples, ids = find_data(path, manifest, split, settings, id_key=id_key, last_windows=future)
-    _check_output(output, path, version)
-    if future:
-        forecasting.check_future(examples, manifest)
-    model = load(version, manifest, with_masks=bool(examples.labels))
-    trained = [name for name in model.outputs if name not in manifest.other_outputs]
-    scorer = LabelScorer(manifest.heads, trained, examples.labels, thresholds, strict=False)
+    prediction = Prediction(model_dir, path, split, settings, threshold, id_key, future)
+    _check_output(output, path, prediction.version)
+    count, last_axes = len(prediction.examples), prediction.manifest.last_axes
     try:
-        with closing(batches_of_answers(model, manifest, examples, settings.batch_size)) as batches:
-            outputs = _warning_of_nan(_in_order(batches, scorer))
-            rows = (with_labels(some, manifest.heads, thresholds) for some in outputs)
-            table = _with_ids(rows, ids) if ids else rows
-            if future and manifest.windows:
-                table = forecasting.by_step(table, examples, manifest.windows)
+        with closing(prediction.table()) as table:
             if format == "npz":
                 written = write_npz(output, table)
             elif format == "csv":
-                written = write_csv(output, table, manifest.last_axes)
+                written = write_csv(output, table, last_axes)
             else:
-                written = write_parquet(
-                    output, table, manifest.last_axes, forecasting.zones(examples) if future else {}
-                )
+                written = write_parquet(output, table, last_axes, prediction.zones)
     except OSError as error:
         raise JobError(f"Cannot write {output}: {error.strerror}.") from None
-    title = f"Wrote predictions for {console.counted(len(examples), 'example')} to {output}"
-    if future:
-        title = f"Wrote the forecast of {len(examples):,} series to {output}; --every-window predicts the past too"
-    console.table(title + describe_thresholds(thresholds), written)
-    is_cut = isinstance(examples.columns[0], WindowedColumn)
-    if is_cut and examples.labels and manifest.windows and manifest.windows.horizon:
-        console.say("Windows whose labels would lie past a series' end are left out. --future forecasts them.")
-    if values := scorer.values():
-        console.verbatim(pairs(values))
+    title = f"Wrote predictions for {console.counted(count, 'example')} to {output}"
+    if prediction.future:
+        title = f"Wrote the forecast of {count:,} series to {output}; --every-window predicts the past too"
+    console.table(title + describe_thresholds(prediction.thresholds), written)
+    prediction.explain()
+    if prediction.metrics:
+        console.verbatim(pairs(prediction.metrics))
 
 
 def _in_order(batches: Iterable[list[Answer]], scorer: LabelScorer) -> Iterator[Arrays]:

@@ -34,7 +34,7 @@ class LabelScorer:
         # Metrics get a head's name in front if there are several outputs, so those that are not scored count too.
         all_heads = {name: heads.get(name) or Head(name, "other", 0) for name in outputs}
         self._scorer = Scorer(all_heads, self._chosen)
-        self._sums, self._decided = self._scorer.empty(), self._scorer.empty()
+        self.sums, self.decided = self._scorer.empty(), self._scorer.empty()
 
     def add(self, answer: Answer) -> None:
         for name in list(self._chosen):
@@ -52,16 +52,21 @@ class LabelScorer:
         targets = _targets(head, labels, len(predictions))
         if mask is not None:
             targets, predictions = targets[mask.ravel()], predictions[mask.ravel()]
-        self._scorer.add_predictions(self._sums, name, targets, predictions)
+        self._scorer.add_predictions(self.sums, name, targets, predictions)
         if name in self._thresholds:
             decisions = is_positive(predictions, self._thresholds[name]).astype(np.float32)
-            self._scorer.add_predictions(self._decided, name, targets, decisions)
+            self._scorer.add_predictions(self.decided, name, targets, decisions)
+
+    def absorb(self, other: "LabelScorer") -> None:
+        for ours, theirs in ((self.sums, other.sums), (self.decided, other.decided)):
+            for total, part in zip(ours.arrays().values(), theirs.arrays().values(), strict=True):
+                total += part
 
     def values(self) -> Values:
         for name in self._thresholds.keys() & self._chosen.keys():
             # The counts follow the threshold. The areas under the curves depend on none.
-            self._sums.scores[name]["outcomes"] = self._decided.scores[name]["outcomes"]
-        return {name: value for name, value in self._scorer.values(self._sums).items() if not name.endswith("loss")}
+            self.sums.scores[name]["outcomes"] = self.decided.scores[name]["outcomes"]
+        return {name: value for name, value in self._scorer.values(self.sums).items() if not name.endswith("loss")}
 
 
 def _targets(head: Head, labels: np.ndarray, count: int) -> np.ndarray:

@@ -117,15 +117,21 @@ def write_parquet(
     import pyarrow.parquet as pq
 
     with _opened(path) as file, ExitStack() as writers:
-        for number, (names, answer) in enumerate(_with_column_names(answers, last_axes)):
-            columns = [column for rows in answer.values() for column in rows.reshape(len(rows), -1).T]
-            table = pa.table([np.ascontiguousarray(column) for column in columns], names=names)
+        for number, columns in enumerate(as_columns(answers, last_axes)):
+            names, table = list(columns), pa.table(columns)
             for name, zone in zones.items():
                 table = table.set_column(names.index(name), name, table[name].cast(pa.timestamp("us", zone)))
             if not number:
                 writer = writers.enter_context(pq.ParquetWriter(file, table.schema))
             writer.write_table(table)
     return {"columns": console.some(names)}
+
+
+def as_columns(answers: Iterable[Arrays], last_axes: dict[str, tuple]) -> Iterator[Arrays]:
+    """The same rows, with an array for each column that a CSV would have."""
+    for names, answer in _with_column_names(answers, last_axes):
+        columns = [column for rows in answer.values() for column in rows.reshape(len(rows), -1).T]
+        yield dict(zip(names, map(np.ascontiguousarray, columns), strict=True))
 
 
 def _with_column_names(answers: Iterable[Arrays], last_axes: dict[str, tuple]) -> Iterator[tuple[list[str], Arrays]]:

@@ -17,7 +17,7 @@ _INSTALLED = "TAPETRAIN_REQUIREMENTS_INSTALLED"
 
 def install(files: Collection[Path]) -> None:
     """Install, and start this process again, since pip may have replaced packages that it has imported."""
-    if not files or os.environ.pop(_INSTALLED, None):
+    if not files or os.environ.pop(_INSTALLED, ""):
         return
     for file in files:
         _run_pip(file)

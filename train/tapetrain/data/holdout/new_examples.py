@@ -26,6 +26,12 @@ class NewExamples(BaseModel):
     left_out: int = 0
     note: str = ""
 
+    def flags(self, count: int) -> np.ndarray:
+        """For each of the `count` examples, whether it is new."""
+        if self.kept is None:
+            return np.ones(count, bool)
+        return np.unpackbits(from_text(self.kept), count=count, bitorder="little").astype(bool)
+
     def of(self, examples: Examples, peers: Peers = ALONE) -> Examples:
         if self.kept is None:
             return examples
@@ -56,13 +62,17 @@ def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers
     if not (left_out := int(is_old.sum())):
         return NewExamples()
     found = f"{left_out:,} of the {len(examples):,} examples in {examples.files[0].path} {', or '.join(causes)}"
-    if len(examples) - left_out < min(_FEWEST, len(examples) / 2):
+    refuse_too_few(len(examples) - left_out, len(examples), found)
+    kept = as_text(np.packbits(~is_old, bitorder="little"))
+    return NewExamples(kept=kept, left_out=left_out, note=f"{found}, and are left out of the scores")
+
+
+def refuse_too_few(kept: int, total: int, found: str) -> None:
+    if kept < min(_FEWEST, total / 2):
         raise InputError(
             f"{found}, which leaves too few to score. Give examples that the model was not trained on. "
             "To score these anyway, set allow_overlap=true."
         )
-    kept = as_text(np.packbits(~is_old, bitorder="little"))
-    return NewExamples(kept=kept, left_out=left_out, note=f"{found}, and are left out of the scores")
 
 
 def _among(trained: Trained, hashes: np.ndarray, per_row: PerRow) -> np.ndarray:

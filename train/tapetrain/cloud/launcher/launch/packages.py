@@ -50,7 +50,9 @@ def _lines(file: Path, uploaded: set[Path]) -> Iterator[str]:
 
 def _modules_of(lines: Iterable[str]) -> tuple[set[str], list[str]]:
     """The modules that these requirements bring, by the packages on this machine, and those that it cannot trace."""
-    names, untraced, waiting, seen = set[str](), [], [(line, "") for line in lines], set()
+    names, untraced = set[str](), []
+    waiting = [(line, "") for line in lines]  # Each with the extra that it is read for.
+    seen = set(waiting)
     while waiting:
         line, extra = waiting.pop()
         try:

@@ -1,8 +1,8 @@
-"""The `compare` command, which shows several runs side by side from their metrics.json alone."""
+"""The `compare` command, which shows several runs side by side."""
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ import click
 from rich.cells import cell_len, set_cell_size
 
 from tapetrain.base import console
-from tapetrain.base.channels import local_path
+from tapetrain.base.channels import Channel, as_channel, local_path
 from tapetrain.base.errors import InputError
 from tapetrain.base.folders import Output
 from tapetrain.base.job_files import METRICS_FILE, read_metrics
-from tapetrain.report import comparable
+from tapetrain.comparison import comparable
+from tapetrain.serving.commands import ALLOW_OVERLAP, with_data_options
+from tapetrain.settings import parse_settings
 
 Rows = dict[str, list[str]]  # A cell for each run.
 _NONE, _UNKNOWN = "-", "?"
@@ -35,12 +37,29 @@ class Run:
 @click.argument("paths", nargs=-1, required=True, type=local_path, metavar="RUN...")
 @click.option("--by", metavar="METRIC", help="The final metric that orders the runs. Default: the one they monitored.")
 @click.option("--json", "as_json", is_flag=True, help="Print the runs as JSON, the best first.")
-def compare(paths: Sequence[Path], by: str | None, as_json: bool) -> None:
+@click.option(
+    "--on",
+    type=as_channel,
+    metavar="PATH",
+    help="Rank by scores on this data, without what any run was trained on. The options below describe it.",
+)
+@ALLOW_OVERLAP
+@with_data_options
+def compare(paths: Sequence[Path], by: str | None, as_json: bool, on: Channel | None, **options: Any) -> None:
     """Show runs side by side, the best first: the settings that differ, and the final metrics.
 
     A RUN is a job's output folder, or its metrics.json.
     """
-    runs, higher = _read(paths), None
+    if on is not None:
+        _by_scores(_read(paths), by, as_json, on, **options)
+    elif given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"--{given[0].replace('_', '-')} describes the data of --on. Add that, or leave it out.")
+    else:
+        _by_final_metrics(_read(paths), by, as_json)
+
+
+def _by_final_metrics(runs: list[Run], by: str | None, as_json: bool) -> None:
+    higher = None
     metric, reason = _ranking_metric(runs, by)
     if metric:
         higher = _higher_is_better(metric, runs)
@@ -58,6 +77,39 @@ def compare(paths: Sequence[Path], by: str | None, as_json: bool) -> None:
         console.say("In the order given, since the runs share no metric that compares. --by names one.")
     names = {"run": [run.name for run in runs]}
     _print([names, _differing_settings(runs), _final_metrics(runs, metric), _progress(runs)])
+
+
+def _by_scores(
+    runs: list[Run], by: str | None, as_json: bool, data: Channel, split: str | None, threshold: Any, **given: Any
+) -> None:
+    from tapetrain.comparison import rescoring
+    from tapetrain.storage import scratch
+
+    settings = parse_settings(given)
+    models = {run.name: path.resolve().parents[2] if (path := Path(run.name)).is_file() else path for run in runs}
+    with scratch.located_in(settings.scratch_dir):
+        scores, examples = rescoring.rescore(models, data, split, settings, threshold)
+    monitored = [run.monitor.get("name") or "loss" for run in runs]
+    metric = rescoring.ranking_metric(scores, by and _without_split(by), list(map(_without_split, monitored)))
+    scored = [replace(run, final=scores[run.name].values) for run in runs]
+    higher = _higher_is_better(metric, scored)
+    scored = _best_first(scored, metric, higher)
+    gaps = [scores[run.name].gap_to(scores[scored[0].name], metric) for run in scored]
+    if as_json:
+        listed = [_as_json(run) | {"scores": run.final} | gap._asdict() for run, gap in zip(scored, gaps, strict=True)]
+        click.echo(
+            json.dumps({"by": metric, "higher_is_better": higher, "examples": examples, "runs": listed}, indent=2)
+        )
+        return
+    overlap = " (may include training examples)" if settings.allow_overlap == "true" else ""
+    scored_on = f"{console.counted(examples, 'example')} of {data}{overlap}"
+    console.say(f"The best first, by the {'highest' if higher else 'lowest'} {metric} on {scored_on}.")
+    noise = {
+        "behind the best by": [_NONE, *(_figure(gap.behind) for gap in gaps[1:])],
+        "margin of noise": [_NONE, *(_figure(gap.margin) for gap in gaps[1:])],
+        "clearly worse": [_NONE, *("yes" if gap.clearly_worse else "no" for gap in gaps[1:])],
+    }
+    _print([{"run": [run.name for run in scored]}, _differing_settings(scored), _final_metrics(scored, metric), noise])
 
 
 def _as_json(run: Run) -> dict[str, Any]:
@@ -90,7 +142,7 @@ def _ranking_metric(runs: list[Run], by: str | None) -> tuple[str | None, str | 
     if (other := comparable.alternative(records, prefix)) and not by:
         return other, f"{reason} {other} compares."
     other = other or comparable.alternative(records, "test_")
-    reason += f" --by {other} compares." if other else " `tapetrain evaluate` scores each on the same data."
+    reason += f" --by {other} compares." if other else " --on DATA scores each on the same data."
     if by:
         raise InputError(reason)
     return None, reason

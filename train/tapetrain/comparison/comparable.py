@@ -6,7 +6,7 @@ from typing import Any
 from tapetrain.metrics.meanings import settings_that_shape
 
 Metrics = dict[str, Any]
-_FALLBACKS = ("roc_auc", "accuracy", "rmse", "mae")
+FALLBACKS = ("roc_auc", "accuracy", "rmse", "mae")
 
 
 def difference(runs: Sequence[Metrics], metric: str) -> str | None:
@@ -33,7 +33,7 @@ def alternative(runs: Sequence[Metrics], prefix: str) -> str | None:
     of_split = [
         name for name in shared if name.startswith(prefix) and (prefix or not name.startswith(("val_", "test_")))
     ]
-    candidates = (name for ending in _FALLBACKS for name in of_split if f"_{name}".endswith(f"_{ending}"))
+    candidates = (name for ending in FALLBACKS for name in of_split if f"_{name}".endswith(f"_{ending}"))
     return next((name for name in candidates if not difference(runs, name)), None)
 
 

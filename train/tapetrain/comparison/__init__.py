@@ -1,0 +1,1 @@
+"""`compare`: runs side by side, by their own metrics or by their scores on the same data."""
