@@ -89,7 +89,7 @@ def test_runs_are_never_ranked_by_figures_that_do_not_compare(edited, capsys, ch
     _, sentence, err = compared(capsys, edited("a"), edited("b", **changes))
     assert cause in err and (f"highest {instead}" if instead else "In the order given") in sentence
     assert command("compare", "a", "b", "--by", by) == 2
-    assert (f"--by {instead} compares" if instead else "evaluate") in capsys.readouterr().err
+    assert (f"--by {instead} compares" if instead else "--on DATA") in capsys.readouterr().err
 
 
 def test_a_run_of_the_first_release_has_its_metrics_and_unknown_settings(runs, edited, capsys):

@@ -67,7 +67,7 @@ def test_the_margin_is_that_of_a_paired_test_also_on_a_file_sorted_by_class(runs
     ("flags", "message"),
     [
         (("--on", "old.csv"), "are not new to every run, which leaves too few"),
-        (("--on", "new.csv", "--by", "loss"), "they differ in their loss. These compare: 'accuracy'"),
+        (("--on", "new.csv", "--by", "loss"), "they differ in their loss. --by takes 'accuracy'"),
         (("--on", "narrow.csv"), "/new. "),
         (("--split", "test"), "describes the data of --on"),
     ],
@@ -94,6 +94,17 @@ def test_forecasts_with_different_windows_are_scored_on_the_same_steps(capsys):
     assert tapetrain.predict("w4", sales).day.tolist() == [days[-1] + pd.Timedelta(days=1)]
 
 
+def test_several_heads_are_ranked_by_a_total_loss_on_one_scale(capsys):
+    rows = ROWS.assign(cost=100 * ROWS.a + 30 * ROWS.b).drop(columns="id")
+    for count in (60, 200):
+        tapetrain.fit("mlp", train=rows[:count], output=f"r{count}", label_keys="quality,cost", epochs=1, model_units=4)
+    rows.to_csv("all.csv", index=False)
+    found = compared(capsys, "r60", "r200", "--on", "all.csv")
+    first, second = (run["scores"] for run in found["runs"])
+    scales = [it["cost_loss"] / (it["loss"] - it["quality_loss"]) for it in (first, second)]
+    assert found["by"] == "loss" and scales[0] == pytest.approx(scales[1], 1e-3)
+
+
 def test_predict_returns_what_the_command_writes_and_names_the_positive_class(runs, capsys):
     frame = NEW.sample(50, random_state=0).drop(columns="quality")
     frame.to_csv("new.csv", index=False)
@@ -103,7 +114,7 @@ def test_predict_returns_what_the_command_writes_and_names_the_positive_class(ru
     assert "the class 'good'" in capsys.readouterr().out
     pd.testing.assert_frame_equal(found, pd.read_csv("p.csv").set_index(frame.index), check_dtype=False, atol=1e-6)
     arrays = tapetrain.predict(runs[1], Path("new.csv"), id_key="id", batch_size=7)
-    assert arrays["id"].tolist() == frame.id.astype(str).tolist() and arrays["quality"].shape == (50, 1)
+    assert arrays["id"].tolist() == frame.id.tolist() and arrays["quality"].shape == (50, 1)
     np.testing.assert_allclose(arrays["quality"][:, 0], found.quality, atol=1e-6)
 
 

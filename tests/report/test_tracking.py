@@ -92,7 +92,7 @@ def at_epoch(number, action):
 
 
 @pytest.mark.processes
-def test_one_run_holds_a_job_through_a_stop_a_refused_resume_and_a_missed_gate(server, capsys):
+def test_one_run_holds_a_job_through_a_stop_a_refused_resume_and_a_missed_gate(server, capsys, caplog):
     given = {"mlflow_uri": server.uri, "keep": "best", **SMALL}
     with pytest.raises(SystemExit):
         fit("mlp", table(), epochs=3, callbacks=at_epoch(1, lambda: signal.raise_signal(signal.SIGTERM)), **given)
@@ -117,6 +117,7 @@ def test_one_run_holds_a_job_through_a_stop_a_refused_resume_and_a_missed_gate(s
         fit("mlp", epochs=4, gate="loss<0", **given)
     (run,) = runs(server.uri)
     assert (run.info.status, run.data.tags["gates"]) == ("FAILED", "missed") and "loss<0" in run.data.tags["failure"]
+    assert not [record for record in caplog.records if record.name.startswith("mlflow") and record.levelno > 20]
     written = [path.read_bytes() for path in Path("out").rglob("*") if path.is_file()]
     assert not any(PASSWORD.encode() in text for text in (*written, str((capsys.readouterr(), run)).encode()))
 
@@ -150,6 +151,8 @@ def test_a_server_that_hangs_holds_nothing_up(server, monkeypatch):
 def test_sagemakers_server_is_reached_by_its_arn_with_signed_requests(server, monkeypatch):
     monkeypatch.setenv("SAGEMAKER_MLFLOW_CUSTOM_ENDPOINT", f"http://{server.host}")
     monkeypatch.setenv("TRAINING_JOB_NAME", "job-1")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # The job sets both of these, and later tests must not see that.
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
     with tracking.Tracker(Output.under(Path("out"))) as tracker:
         tracker.connect("arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/ours", None)
         tracker.begin({"seed": "0"}, [{"epoch": 1, "top@5": 0.5, "undefined": None}])

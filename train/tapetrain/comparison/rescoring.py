@@ -58,14 +58,12 @@ class Scores:
 
     def meaning(self, metric: str) -> dict[str, Any]:
         """What must be alike for this metric to rank models, by the settings that decide it."""
-        heads, losses = self.manifest.heads, self.manifest.losses
-        if len(losses) == 1:  # Only a total of several losses depends on the scale of the training labels.
-            losses = {name: replace(loss, target_scale=None) for name, loss in losses.items()}
+        heads = self.manifest.heads
         facts = {
             "task": {name: head.task for name, head in heads.items()},
             "ignore_label": {name: head.ignored for name, head in heads.items()},
             "positive_label": self.manifest.positive_labels,
-            "loss": losses,
+            "loss": self.manifest.losses,
         }
         return {name: facts[name] for name in settings_that_shape(metric) if name in facts}
 
@@ -79,6 +77,7 @@ def rescore(
         with _blaming(name):
             evaluations[name] = Evaluation(folder, data, split, settings, threshold)
     _check_same_question(evaluations)
+    _scale_losses_alike([it.manifest for it in evaluations.values()])
     rows = {name: _label_rows(it.examples) for name, it in evaluations.items()}
     shared = reduce(np.intersect1d, (rows[name][it.new.flags(len(it.examples))] for name, it in evaluations.items()))
     total = max(map(len, rows.values()))
@@ -111,17 +110,15 @@ def ranking_metric(scores: Mapping[str, Scores], by: str | None, monitored: list
         differing = (name for name, value in meanings[0].items() if any(it[name] != value for it in meanings))
         return next((f"they differ in their {name}" for name in differing), None)
 
-    usual = [name for ending in ("loss", *FALLBACKS) for name in first.values if f"_{name}".endswith(f"_{ending}")]
-    wanted, *others = [by] if by else [*monitored, *usual]
+    # Several heads have none of the fallbacks, since only the user can say which head decides.
+    wanted, *others = [by] if by else [*monitored, "loss", *FALLBACKS]
     if not (cause := obstacle(wanted)):
         return wanted
     reason = f"The runs cannot be ranked by {wanted}, since {cause}."
     if other := next((name for name in others if not obstacle(name)), None):
         console.warn(f"{reason} {other} compares.")
         return other
-    raise InputError(
-        f"{reason} These compare: {console.some(it for it in first.values if not obstacle(it)) or 'none'}."
-    )
+    raise InputError(f"{reason} --by takes {console.some(it for it in first.values if not obstacle(it)) or 'none'}.")
 
 
 @contextmanager
@@ -141,6 +138,13 @@ def _check_same_question(evaluations: Mapping[str, Evaluation]) -> None:
     if len(runs) > 1:
         each = ", and ".join(f"{name} predicts {question}" for question, name in runs.items())
         raise InputError(f"The runs answer different questions: {each}. `tapetrain evaluate` scores each alone.")
+
+
+def _scale_losses_alike(manifests: list[Manifest]) -> None:
+    """A total loss measures each regression by its training labels' spread. Give all models the first one's."""
+    scales = {name: loss.target_scale for name, loss in manifests[0].losses.items()}
+    for manifest in manifests:
+        manifest.losses = {name: replace(it, target_scale=scales.get(name)) for name, it in manifest.losses.items()}
 
 
 def _label_rows(examples: Examples) -> np.ndarray:

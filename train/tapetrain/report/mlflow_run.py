@@ -1,5 +1,6 @@
 """One run in an MLflow store. Each method can be repeated, and adds only what the store lacks."""
 
+import logging
 import os
 import re
 import time
@@ -12,8 +13,12 @@ os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # By default, a wrong URI takes four minutes to fail.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
 
-from mlflow import MlflowClient, MlflowException
+from mlflow import MlflowClient, MlflowException, set_tracking_uri
 from mlflow.entities import Metric, Param, RunTag
+
+# The first warns of every request that SageMaker's plug-in has no header for, and the second of every retry.
+logging.getLogger("mlflow.tracking.request_header.registry").setLevel(logging.ERROR)
+logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
 
 Point = tuple[str, int, float]  # A metric's name, the epoch and the value.
 _MOST_NAME, _MOST_VALUE = 240, 5000  # In characters, a little below MLflow's limits.
@@ -21,6 +26,8 @@ _MOST_NAME, _MOST_VALUE = 240, 5000  # In characters, a little below MLflow's li
 
 class MlflowRun:
     def __init__(self, uri: str, id: str = "") -> None:
+        if uri.startswith("arn:"):  # SageMaker's plug-in signs for the process's URI, and not for the client's.
+            set_tracking_uri(uri)
         self._client, self.id = MlflowClient(uri), id
         self._points: set[Point] | None = None  # Those that the store is known to have.
 
