@@ -5,7 +5,9 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn import ensemble, linear_model, metrics
-from sklearn.model_selection import train_test_split
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.pipeline import make_union
 
 from accuracy_data import Part
 
@@ -27,6 +29,14 @@ def lightgbm_error(train: pd.DataFrame, test: pd.DataFrame, label: str, seed: in
     return metrics.log_loss(y, model.predict_proba(x), labels=model.classes_)
 
 
+def tf_idf_accuracy(train: pd.DataFrame, test: pd.DataFrame) -> float:
+    """Logistic regression on words, pairs of words and runs of 2 to 5 characters, with C by cross-validation."""
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    both = make_union(words, TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True))
+    model = GridSearchCV(linear_model.LogisticRegression(max_iter=300), {"C": [1, 4, 16]}, cv=3)
+    return model.fit(both.fit_transform(train.text), train.y).score(both.transform(test.text), test.y)
+
+
 def forecast_errors(train: np.ndarray, test: np.ndarray, window: int, horizon: int, season: int) -> dict[str, float]:
     """Mean squared errors on series of (rows, columns). One ridge regression serves all, on windows less their mean."""
     (x, y), (past, future) = (
@@ -41,6 +51,27 @@ def forecast_errors(train: np.ndarray, test: np.ndarray, window: int, horizon: i
         "the last season": past[:, -season + np.arange(horizon) % season],
     }
     return {name: float(np.mean(np.square(values - future))) for name, values in forecasts.items()}
+
+
+def errors_with_known_inputs(train: pd.DataFrame, test: pd.DataFrame, window: int, horizon: int) -> dict[str, float]:
+    """Mean squared errors of a model for each step, on the window less its mean, its holidays and that step's date."""
+
+    def examples(rows: pd.DataFrame, step: int) -> tuple[np.ndarray, np.ndarray]:
+        values, holidays = (sliding_window_view(part, window + horizon) for part in (rows.riders, rows.holiday != ""))
+        level, ahead = values[:, :window].mean(axis=1, keepdims=True), rows[window + step :][: len(values)]
+        names = ahead.holiday.to_numpy()[:, None] == train.holiday.unique().astype(object)
+        dates = np.column_stack([np.eye(7)[ahead.day.dt.day_of_week], ahead.day.dt.day_of_year / 365])
+        return np.hstack([values[:, :window] - level, holidays, names, dates]), values[:, window + step] - level[:, 0]
+
+    models = {
+        "ridge": linear_model.RidgeCV(np.logspace(-3, 4, 8)),
+        "LightGBM": lightgbm.LGBMRegressor(n_estimators=300, learning_rate=0.05, verbose=-1, n_jobs=1),
+    }
+    parts = [(examples(train, step), examples(test, step)) for step in range(horizon)]
+    return {
+        name: float(np.mean([np.square(model.fit(*fitted).predict(x) - y) for fitted, (x, y) in parts]))
+        for name, model in models.items()
+    }
 
 
 def scikit_learn(train: Part, test: Part, regression: bool) -> dict[str, float]:

@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from cloud.cloud_support import IMAGE, JOB, keys, sent
 from support import ROOT, command, save, table
+from tapetrain.serving.server.messages import PICTURE_TYPES
 from tapetrain.storage import boto
 
 FLAGS = (*JOB, "--train", "s3://bucket/data/", "--epochs", 3, "--name", "nightly")
@@ -152,6 +154,7 @@ def test_the_launchers_policy_allows_every_sagemaker_and_logs_call_in_the_source
         ("one.npz", (), ["text/csv", "application/x-npy"]),
         ("two.npz", ("--input-keys", "X,Z", "--model", "net.py:build"), []),
         ("rows.csv", (), ["text/csv"]),
+        ("pictures", ("--backbone", "none"), list(PICTURE_TYPES)),
         ("rows.csv", ("--window", 4), []),
     ],
 )
@@ -159,6 +162,9 @@ def test_the_registered_content_types_are_those_that_the_model_takes(data, flags
     save("one.npz", **table()), save("two.npz", **table(), Z=table()["X"])
     Path("rows.csv").write_text("a,y\n" + "".join(f"{n / 7},{n % 5 / 3}\n" for n in range(60)))
     Path("net.py").write_text("build = 1")
+    for shade in range(6):
+        Path(f"pictures/{shade % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (shade, 0, 0)).save(f"pictures/{shade % 2}/{shade}.png")
     register = printed("pipeline", *FLAGS, "--train", data, *flags, "--register", "models")["Steps"][1]
     types = register["Arguments"]["InferenceSpecification"]["SupportedContentTypes"]
     assert types == ["application/json", "application/jsonlines", *others]

@@ -37,7 +37,8 @@ class TfIdf:
     text_readings: dict[str, str]
     alphabet: np.ndarray
     lengths: list[int]  # How many characters of each column are read.
-    most_examples: int  # That a sample may have, for its features to fit in memory.
+    most_words: list[int]  # In a cell of each column, with room to spare. It saves a network from reading padding.
+    most_examples: int  # That a sample may have, for the memory and the time of a fit to stay bounded.
     hashes: np.ndarray  # This and the next hold one bag after another.
     idf: np.ndarray
 
@@ -60,7 +61,7 @@ class TfIdf:
 
 
 def fit(data: Data, outputs: int = 1, steps: int = 1) -> TfIdf | None:
-    """None if no input is text. The bounds are shared among the `outputs`, and the `steps` that a model reads."""
+    """None if no input is text. More `outputs` get fewer terms, and more `steps` of a window fewer characters."""
     readings = {name: features.reading_of(described, False) for name, described in data.inputs.items()}
     if not (readings := {name: reading for name, reading in readings.items() if reading in features.OF_TEXT}):
         return None
@@ -76,16 +77,17 @@ def fit(data: Data, outputs: int = 1, steps: int = 1) -> TfIdf | None:
     usual = np.array([np.quantile(column[column > 0], 0.99) if column.any() else 0 for column in sizes.T])
     lengths = np.clip(1.5 * usual, max(_SHORTEST // steps, 1), max(terms.LONGEST // steps, _SHORTEST)).astype(int)
     characters = np.minimum(sizes, lengths).sum() / max(len(sizes), 1) + 1
-    most = int(min(_MOST_CHARACTERS / characters, _MOST_PADDED / lengths.sum()))
+    most = int(min(_MOST_CHARACTERS / characters / max(outputs / 4, 1) ** 0.5, _MOST_PADDED / lengths.sum()))
     cells = sampled(min(most // 4, _COUNTED_EXAMPLES), lambda cells: _cut(cells, lengths.tolist()))
     alphabet = terms.alphabet_of(cells.ravel().tolist())
-    in_a_column = min(_MOST_TERMS // max(len(lengths), 2) // steps, _MOST_WEIGHTS // outputs // len(lengths))
+    in_a_column = min(_MOST_TERMS // max(len(lengths), 2), _MOST_WEIGHTS // outputs // len(lengths))
     size = max(in_a_column // len(_SPLITTERS), _FEWEST_TERMS)
     bags = [
         _commonest(map(split, _codes(texts, alphabet)), len(texts), size) for texts in cells.T for split in _SPLITTERS
     ]
     hashes, idf = map(np.concatenate, zip(*bags, strict=True))
-    return TfIdf(readings, alphabet, lengths.tolist(), most, hashes, idf)
+    most_words = [_most_words(_codes(texts, alphabet)) for texts in cells.T]
+    return TfIdf(readings, alphabet, lengths.tolist(), most_words, most, hashes, idf)
 
 
 def _cut(cells: np.ndarray, lengths: list[int]) -> np.ndarray:
@@ -98,6 +100,11 @@ def _cut(cells: np.ndarray, lengths: list[int]) -> np.ndarray:
 def _codes(texts: np.ndarray, alphabet: np.ndarray) -> Iterator[np.ndarray]:
     step = max(_AT_ONCE // texts.itemsize, 1)
     return (terms.codes_of(texts[start : start + step], alphabet) for start in range(0, len(texts), step))
+
+
+def _most_words(parts: Iterator[np.ndarray]) -> int:
+    words_and_pairs = max(np.count_nonzero(terms.words(codes), axis=1).max() for codes in parts)
+    return int(0.6 * words_and_pairs) + 16
 
 
 def _commonest(parts: Iterator[np.ndarray], examples: int, most: int) -> Bag:

@@ -1,7 +1,7 @@
 """What a family of built-in models is. Each family is one file here, and one line of `model_places.FAMILIES`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -38,6 +38,12 @@ Sizes = Annotated[
 ]
 
 
+class Backbone(NamedTuple):
+    features: Callable[..., Any]  # As `spec.backbone`.
+    size: tuple[int, int]
+    trainable: bool
+
+
 @dataclass(frozen=True)
 class InputFacts:
     """What a family is told about its input."""
@@ -52,6 +58,7 @@ class InputFacts:
     statistics: InputStatistics | None  # None if the input is not standardised.
     sample: Sequence[np.ndarray] = ()  # Some training examples, as they were saved.
     validates: bool = False  # Whether the job has validation data.
+    backbone: Backbone | None = None
 
 
 class Request(NamedTuple):
@@ -68,8 +75,8 @@ class Text(NamedTuple):
 
     weighting: TfIdf
     is_empty: Any  # (examples, columns)
-    words: list[Any]  # For each column, the features of its words.
-    runs: list[Any]  # Those of its runs of characters. Only the baseline reads them, since they would slow every step.
+    words: list[Any]  # For a network: each column's words and pairs of words, as places in their bag. 0 pads them.
+    bags: list[Any]  # For a baseline: the features of every bag, side by side as in `TfIdf.matrix`.
 
 
 class BaselineInputs(NamedTuple):

@@ -7,6 +7,7 @@ from tapetrain.base.errors import InputError
 
 # Each host gets about the same number of a sharded channel's files, and all of a replicated channel's.
 SHARDED, REPLICATED = "ShardedByS3Key", "FullyReplicated"
+BACKBONE = "backbone"  # The channel that brings a backbone's weights.
 OUTPUT_VARIABLE = "TAPETRAIN_OUTPUT"  # Tells a container where its results end up.
 
 

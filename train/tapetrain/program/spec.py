@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tapetrain.backbones.published import Weights
+from tapetrain.base.errors import InputError
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import Input, Shape, served_names
 from tapetrain.data.column_statistics import ColumnStatistics
@@ -47,9 +49,25 @@ class Spec:
         heads: Callable[[], dict[str, Head]],
         params: dict[str, Any],
         statistics: Mapping[str, list[ColumnStatistics]],
+        weights: Callable[[str | None], Weights],
     ) -> None:
         self.inputs, self.params = inputs, Params(params)
         self._heads, self._statistics = heads, statistics
+        self._weights, self._backbones = weights, dict[tuple, Any]()
+
+    def backbone(self, pixels: Any, name: str | None = None, trainable: bool = False) -> Any:
+        """Give a pretrained network's features for a Keras tensor of pixels from 0 to 255.
+
+        `name` defaults to the setting backbone. Pictures of one size share the network.
+        """
+        from tapetrain.backbones import networks
+
+        _, *size, channels = pixels.shape
+        if len(size) != 2 or None in size or channels != 3:
+            raise InputError(f"A backbone takes pictures of a fixed (height, width, 3), but not {pixels.shape[1:]}.")
+        if (key := (name, trainable, *size)) not in self._backbones:
+            self._backbones[key] = networks.build(self._weights(name), (size[0], size[1]), trainable)
+        return self._backbones[key](pixels)
 
     @cached_property
     def columns(self) -> dict[str, ColumnSpec]:

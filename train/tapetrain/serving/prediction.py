@@ -57,6 +57,8 @@ class Prediction:
                     "--future needs a model that was trained with window and a horizon, and takes no --id-key."
                 )
             settings = settings.model_copy(update={"label_keys": settings.label_keys or None})  # They tell the past.
+        if not id_key and manifest.layout and manifest.layout.pictures:
+            id_key = manifest.layout.pictures[0]
         self.examples, self._ids = find_data(path, manifest, split, settings, id_key=id_key, last_windows=future)
         if future:
             forecasting.check_future(self.examples, manifest)

@@ -147,6 +147,7 @@ def _gpus_on_each_host(cluster: Cluster) -> int:
     return counts[0]
 
 
+@cache
 def _across_hosts(hosts: Hosts, gpus: int) -> tf.distribute.Strategy:
     # Unless it is asked for NCCL, TensorFlow sends the GPUs' gradients through the hosts' memory and gRPC.
     ways = tf.distribute.experimental.CommunicationImplementation

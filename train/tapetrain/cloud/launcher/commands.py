@@ -254,11 +254,10 @@ def pipeline(
             raise InputError(
                 "With resume=never, a retry would start from nothing. Each execution starts afresh anyway."
             )
-        registration = sagemaker_pipeline.registration(register, serving_image, job.content_types) if register else None
         if step_functions:
             definition = state_machine(job.request, job.options)
         else:
-            definition = sagemaker_pipeline.definition(job.request, job.options, gates, registration)
+            definition = sagemaker_pipeline.definition(job, gates, register, serving_image)
         if not (create or start):
             if local := [channel for channel, source in job.sources.items() if source.files]:
                 console.warn(f"Printing uploads nothing, so S3 may lack the local files of {console.some(local)}.")
@@ -268,7 +267,7 @@ def pipeline(
         sagemaker = _sagemaker()
         job.stage()
         # Staging has settled the channels and the volume, so the definition is made again.
-        definition = sagemaker_pipeline.definition(job.request, job.options, gates, registration)
+        definition = sagemaker_pipeline.definition(job, gates, register, serving_image)
         arn = sagemaker_pipeline.create_or_update(definition, job.options, sagemaker)
         result |= {"pipeline": arn, "execution": None}
         if start:

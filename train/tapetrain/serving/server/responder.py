@@ -57,7 +57,8 @@ class Responder:
     def batch_bytes(self) -> int:
         """The size up to which no body of several examples is refused. Each value in it takes at least a byte."""
         shapes = {name: tuple(size or 0 for size in spec.shape) for name, spec in self._inputs.items()}
-        if any(0 in shape for shape in shapes.values()):  # Examples of different shapes cannot share a request.
+        # Examples of different shapes cannot share a request, and a picture's bytes set no bound on its pixels.
+        if any(0 in shapes[name] or spec.picture for name, spec in self._inputs.items()):
             return 0
         examples = MOST_VALUES_IN_A_REPLY // max(self.model.output_bytes(shapes) // 4, 1)
         return examples * sum(map(math.prod, shapes.values()))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tapetrain.backbones.published import BACKBONES
 from tapetrain.base import console, spelling
 from tapetrain.base.channels import Channels, is_function
 from tapetrain.base.errors import InputError
@@ -13,10 +14,12 @@ from tapetrain.base.names import SPLITS, serving_name, split_of_key
 from tapetrain.cloud import conventions
 from tapetrain.cloud.launcher import instances, limits, metric_patterns
 from tapetrain.cloud.launcher.launch import model_files, prefixes, preflight, volume
+from tapetrain.cloud.launcher.launch.pictures import named_in
 from tapetrain.cloud.launcher.launch.sources import (
     DATA_SUFFIXES,
     Code,
     Source,
+    backbone_source,
     code_file,
     code_of,
     code_source,
@@ -28,8 +31,9 @@ from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.holding_out import may_hold_out
 from tapetrain.data.opening import find_splits
 from tapetrain.data.prepared import converted_bytes, plan_staging
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.model_sources import model_source
-from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, NPY
+from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, NPY, PICTURE_TYPES
 from tapetrain.settings import LABEL_SETTINGS, Settings, canonical_name, parse_settings
 
 
@@ -51,6 +55,9 @@ class Job:
         for name, source in self.sources.items():
             if not source.files:
                 self.sources[name] = prefixes.resolve(name, source, s3)
+        if any(map(is_a_picture, self.sources["train"].objects)):
+            _bring_the_backbone(self.request, self.sources, options, self.settings, has_pictures=True)
+            self.content_types[:] = [JSON, JSON_LINES[0], *PICTURE_TYPES]
         if (code := self.sources.get("code")) and code.objects:
             for value, name in self.code.items():
                 model_files.check_in_s3(name, code_file(self.places[value]), code.uri, code.objects)
@@ -95,9 +102,13 @@ def prepare(
     code = {value: name for trial in (settings, *variants) for value, name in code_of(trial).items()}
     uploads, sharded = options.folder("inputs"), settings.sharded == "true"
     code_channel, places = code_source(code, options.code, uploads)
-    sources = {name: data_source(place, options.input_mode, uploads) for name, place in options.data.items()}
+    sources = {
+        name: data_source(place, options.input_mode, uploads, found.scratch.pictures)
+        for name, place in options.data.items()
+    }
     if sharded:
         sources = {name: replace(source, shards=options.instance_count) for name, source in sources.items()}
+    _bring_the_backbone(request, sources, options, settings, bool(found.scratch.pictures))
     if code_channel:
         sources["code"] = code_channel
         if options.network_isolation and any(name.endswith("requirements.txt") for name in code_channel.files):
@@ -145,14 +156,19 @@ def _look_at_data(options: Options, settings: Settings) -> DataFacts:
     least, ample = (plan_staging(splits, order).scratch_bytes for order in (settings.shuffle or "blocks", shuffle))
     if splits["train"].table:
         least = ample = converted_bytes(splits)
+    pixels = sum(column.nbytes for part in splits.values() for column in part.inputs.values() if column.picture)
+    # Decoded pictures need no room, and are kept in up to half of what there is.
+    scratch = volume.Scratch(max(least - pixels, 0), ample + pixels, pictures=named_in(splits))
     held_out = ["validation"] if may_hold_out(settings, needs) else []
-    train, scratch = splits["train"], volume.Scratch(least, ample)
+    train = splits["train"]
     return DataFacts(list(train.labels), [*splits, *held_out, *options.data], scratch, _content_types(settings, train))
 
 
 def _content_types(settings: Settings, train: Examples | None) -> list[str]:
     """Data in S3 is not read, so it is taken for a table."""
-    if train is None or train.table:
+    if train and any(column.picture for column in train.inputs.values()):
+        others = [*PICTURE_TYPES] if len(train.inputs) == 1 else []
+    elif train is None or train.table:
         others = [] if settings.window else [CSV]
     else:
         is_one_array_of_numbers = [column.dtype.kind in "biuf" for column in train.inputs.values()] == [True]
@@ -160,12 +176,22 @@ def _content_types(settings: Settings, train: Examples | None) -> list[str]:
     return [JSON, JSON_LINES[0], *others]
 
 
+def _bring_the_backbone(
+    request: dict[str, Any], sources: dict[str, Source], options: Options, settings: Settings, has_pictures: bool
+) -> None:
+    """Its weights go as a channel, since a job may have no network."""
+    if backbone := model_source(settings).backbone(settings, has_pictures):
+        sources[conventions.BACKBONE] = backbone_source(backbone, options.folder("inputs"))
+        if backbone not in BACKBONES:
+            request["HyperParameters"]["backbone"] = f"/opt/ml/input/data/{conventions.BACKBONE}"
+
+
 def _channels(sources: dict[str, Source], sharded: bool, input_mode: str) -> list[dict[str, Any]]:
     channels = []
     for name, source in sources.items():
         if source.shards > 1:
             conventions.refuse_sharded_npy_files(name, source.sizes())
-        is_data = name != "code"
+        is_data = name in SPLITS
         spread = conventions.SHARDED if is_data and sharded else conventions.REPLICATED
         in_s3 = {"S3DataType": "S3Prefix", "S3Uri": source.uri, "S3DataDistributionType": spread}
         mode = input_mode if is_data else "File"

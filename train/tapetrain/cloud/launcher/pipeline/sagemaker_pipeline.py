@@ -11,6 +11,7 @@ from botocore.exceptions import ClientError
 from tapetrain.base import console
 from tapetrain.base.gates import Gate, conditions
 from tapetrain.cloud.launcher import limits
+from tapetrain.cloud.launcher.launch.request import Job
 from tapetrain.cloud.launcher.metric_patterns import FINAL
 from tapetrain.cloud.launcher.options import Options, tag_list
 from tapetrain.serving.server.messages import CSV, JSON, JSON_LINES, NPY
@@ -41,10 +42,10 @@ class _Parameters(list[dict[str, Any]]):
         holder[key] = self.add(name, holder[key])
 
 
-def definition(request: dict, options: Options, gates: list[Gate], register: dict[str, Any] | None) -> dict:
+def definition(job: Job, gates: list[Gate], group: str | None, image: str | None) -> dict:
     parameters = _Parameters()
-    train = _train(request, options.folder(options.name), parameters)
-    after = [register] if register else []
+    train = _train(job.request, job.options.folder(job.options.name), parameters)
+    after = [_register(group, image, job.content_types)] if group else []
     if gates:
         after = [_gate(gates, after, parameters)]
     return {"Version": "2020-12-01", "Metadata": {}, "Parameters": parameters, "Steps": [train, *after]}
@@ -93,7 +94,7 @@ def _gate(gates: list[Gate], passed: list[dict[str, Any]], parameters: _Paramete
     return {"Name": "Gate", "Type": "Condition", "Arguments": arguments}
 
 
-def registration(group: str, serving_image: str | None, content_types: list[str]) -> dict[str, Any]:
+def _register(group: str, serving_image: str | None, content_types: list[str]) -> dict[str, Any]:
     """The step that registers the model. With no `serving_image`, the execution's training image serves it."""
     container: dict[str, Any] = {"Image": serving_image} if serving_image else {}
     arguments = {
