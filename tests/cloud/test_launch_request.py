@@ -237,6 +237,7 @@ def test_what_the_data_or_the_model_may_make_right_is_accepted(flags, request_of
     ["from a import build", "from a import *", "if True:\n    build = print", "globals()['bu' + 'ild'] = print"],
 )
 def test_a_function_need_not_come_from_a_def(source, request_of):
+    Path("a.py").write_text("build = print")
     Path("net.py").write_text(source)
     assert request_of("--model", "net.py:build")["HyperParameters"] == {"model": "net.py:build"}
 

@@ -16,7 +16,7 @@ def declared_size(source: ModelSource, opened: OpenedData, code: UsersCode, clus
     if opened.settings.image_size:
         return {}
     # Several hosts must join before any operation runs.
-    find_devices(cluster.hosts, model_is_built=isinstance(code.model, keras.Model))
+    find_devices(cluster, model_is_built=isinstance(code.model, keras.Model))
     data = opened.glance()
     model = source.build(spec_of(data, opened.settings, needs_weights=False), data, opened.settings).model
     inputs = getattr(model, "inputs", None) or ()
