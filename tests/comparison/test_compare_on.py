@@ -94,6 +94,15 @@ def test_forecasts_with_different_windows_are_scored_on_the_same_steps(capsys):
     assert tapetrain.predict("w4", sales).day.tolist() == [days[-1] + pd.Timedelta(days=1)]
 
 
+def test_no_step_of_a_strided_run_is_scored_wherever_the_data_begins(capsys):
+    steps = pd.DataFrame({"level": RANDOM.normal(size=200).cumsum()})
+    for window, rows in ((4, steps[:60]), (6, steps[3:102])):  # The second one's last window ends at step 100.
+        given = {"window": window, "stride": 5, "horizon": 2, "label_keys": "level", "epochs": 1, "model_units": 4}
+        tapetrain.fit("mlp", train=rows, output=f"w{window}", **given)
+    steps[1:].to_csv("steps.csv", index=False)
+    assert compared(capsys, "w4", "w6", "--on", "steps.csv")["examples"] == len(range(101, 199))
+
+
 def test_several_heads_are_ranked_by_a_total_loss_on_one_scale(capsys):
     rows = ROWS.assign(cost=100 * ROWS.a + 30 * ROWS.b).drop(columns="id")
     for count in (60, 200):

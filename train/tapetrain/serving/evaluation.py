@@ -55,8 +55,15 @@ class Evaluation:
     """An export, and labelled data that suits it. The model is loaded only when it is first needed."""
 
     def __init__(
-        self, model_dir: Path, path: Channel, split: str | None, settings: Settings, threshold: Threshold
+        self,
+        model_dir: Path,
+        path: Channel,
+        split: str | None,
+        settings: Settings,
+        threshold: Threshold,
+        stride: int | None = None,
     ) -> None:
+        """`stride` replaces the one that the model's windows had in training."""
         self.version, self._batch_size = find_version(model_dir), settings.batch_size
         self.manifest = manifest = Manifest.read(self.version)
         if not manifest.heads:
@@ -64,6 +71,8 @@ class Evaluation:
                 f"The model in {self.version} has no head that the built-in metrics can score: it was trained without "
                 "labels, or on labels that only its own loss reads. predict gives its outputs."
             )
+        if stride and manifest.windows:
+            manifest.windows = replace(manifest.windows, stride=stride)
         self.thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
         self.examples, _ = find_data(path, manifest, split, settings, needs_labels=True)
         for name, ignored in self.examples.labels_for_gaps.items():

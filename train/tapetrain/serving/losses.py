@@ -104,7 +104,7 @@ class LossSums:
             for name, part in theirs.items():
                 ours[name] += part
 
-    def values(self, name_heads: bool, warns: bool) -> Values:
+    def values(self, name_heads: bool, warns: bool = True) -> Values:
         scored = [name for name in self._losses if name in self.sums[0]]
         keys: dict[str, str | None] = {"loss": None} if scored and len(scored) == len(self._losses) else {}
         keys |= {f"{name}_loss": name for name in scored if name_heads}
