@@ -13,6 +13,9 @@ CODE = r"^0*([0-9]+)(?:\.0*)?$"  # A whole number, however it is padded. Python 
 WHOLE_WITH_A_POINT = r"^(-?[0-9]+)\.0$"  # pandas writes the code 7 as 7.0 if its column has a gap.
 # What stands for a label that a row lacks, where it has others. float32 and int32 both hold the number exactly.
 NO_CLASS, NO_VALUE = "<NA>", -(2**31)
+# The scripts that put no spaces between words. The last ranges are Thai, Lao, Tibetan, Burmese and Khmer.
+HAN_AND_KANA = "\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+UNSPACED = HAN_AND_KANA + "\u0e00-\u109f\u1780-\u17ff"
 PictureShape = tuple[int | None, int | None, int]  # The height, the width and the channels. None leaves a size open.
 
 

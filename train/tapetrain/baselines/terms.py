@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tapetrain.base.schema import UNSPACED
 from tapetrain.data.order import scramble
-from tapetrain.formats.tables.text import UNSPACED
 
 LONGEST = 2**14  # Characters. With this, no hash overflows 64 bits.
 _LONGEST_RUN, _MOST_CHARACTERS = 4, 8192

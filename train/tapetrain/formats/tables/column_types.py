@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from tapetrain.base.errors import InputError
-from tapetrain.base.schema import MISSING, TableColumn
+from tapetrain.base.schema import HAN_AND_KANA, MISSING, UNSPACED, TableColumn
 from tapetrain.formats.pictures import is_a_picture
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables import dates
@@ -21,7 +21,7 @@ from tapetrain.formats.tables.cells import as_numbers
 from tapetrain.formats.tables.converting import held_names
 from tapetrain.formats.tables.numbers import LIKE_A_NUMBER
 from tapetrain.formats.tables.table import Cells, Table
-from tapetrain.formats.tables.text import HAN_AND_KANA, UNSPACED, BadCell, as_text, with_nulls
+from tapetrain.formats.tables.text import BadCell, as_text, with_nulls
 
 _MOST_ROWS, _MOST_CELLS = 10_000, 2_000_000
 _FEW = 20  # With fewer values than this in the first rows, a column is read on.

@@ -11,9 +11,6 @@ from tapetrain.base.schema import MISSING
 # Among numbers and dates, these mean "missing" too. Among words, they may be words.
 NO_NUMBER = MISSING | {"na", "Na", "N/a", "n.a.", "N.A.", "NAN", "Null", "None", "none", "nil", "missing"}
 NO_NUMBER |= {"-", "--", "\u2013", "\u2014", "?", "."}
-# The scripts that put no spaces between words. The last ranges are Thai, Lao, Tibetan, Burmese and Khmer.
-HAN_AND_KANA = "\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
-UNSPACED = HAN_AND_KANA + "\u0e00-\u109f\u1780-\u17ff"
 EMPTY, NULL = pa.scalar(""), pa.scalar(None, pa.string())
 _NO_NUMBER = pa.array(sorted(NO_NUMBER))
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
