@@ -168,3 +168,12 @@ def test_fine_tuning_keeps_the_recipe_and_exports_the_starting_weights_if_no_epo
     for name in ("old", "new"):
         assert command("predict", name, "grown.csv", "--output", f"{name}.csv") == 0
     pd.testing.assert_frame_equal(pd.read_csv("old.csv"), pd.read_csv("new.csv"))
+
+
+@pytest.mark.parametrize(("stride", "offset"), [(1, 0), (5, 0), (5, 2)])
+def test_no_label_of_a_scored_window_was_trained_on_wherever_its_file_begins(stride, offset):
+    steps = np.arange(400.0)[:, None]
+    job = {"label_keys": "X", "window": 6, "horizon": 3, "stride": stride}
+    data = prepared(save("a.npz", X=steps[:199]), save("b.npz", X=steps[100 + offset :]), **job)
+    trained, scored = (it.labels["X"].take(it.rows(np.arange(len(it)))) for it in data.splits.values())
+    assert trained.max() < scored.min() <= trained.max() + stride

@@ -16,7 +16,7 @@ from tapetrain.base.channels import Channel
 from tapetrain.base.errors import InputError
 from tapetrain.baselines.scorecard import BLOCKS, stretches_by_class
 from tapetrain.comparison.comparable import FALLBACKS
-from tapetrain.data.examples import Cut, Examples
+from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.new_examples import refuse_too_few
 from tapetrain.data.holdout.survey import read_labels
 from tapetrain.data.per_row import PerRow
@@ -75,12 +75,12 @@ def rescore(
     evaluations = {}
     for name, folder in models.items():
         with _blaming(name):
-            # Only with every window are the models' windows sure to meet, and their training windows to be found.
+            # Only with every window are the models' windows sure to meet.
             evaluations[name] = Evaluation(folder, data, split, settings, threshold, stride=1)
     _check_same_question(evaluations)
     _scale_losses_alike([it.manifest for it in evaluations.values()])
     rows = {name: _label_rows(it.examples) for name, it in evaluations.items()}
-    shared = reduce(np.intersect1d, (rows[name][_is_new(it)] for name, it in evaluations.items()))
+    shared = reduce(np.intersect1d, (rows[name][it.new.flags(len(it.examples))] for name, it in evaluations.items()))
     total = max(map(len, rows.values()))
     if len(shared) < total:
         found = f"{total - len(shared):,} of the {total:,} examples in {data} are not new to every run"
@@ -148,28 +148,12 @@ def _scale_losses_alike(manifests: list[Manifest]) -> None:
         manifest.losses = {name: replace(it, target_scale=scales.get(name)) for name, it in manifest.losses.items()}
 
 
-def _is_new(evaluation: Evaluation) -> np.ndarray:
-    """Which examples are new to the model. A window is not if one of its labels lies in a window that it learned."""
-    is_new, cut = evaluation.new.flags(len(evaluation.examples)), evaluation.examples.cut
-    if not cut:
-        return is_new
-    firsts = cut.runs.places(np.arange(len(is_new)))
-    learned, last_labels = firsts[~is_new], firsts + cut.span - 1
-    earliest_to_reach_them = firsts + _first_label(cut) - cut.span + 1
-    return np.searchsorted(learned, earliest_to_reach_them) == np.searchsorted(learned, last_labels, side="right")
-
-
-def _first_label(cut: Cut) -> int:
-    """Its place in a window. With no horizon, it is the last step's."""
-    return min(cut.window, cut.span - 1)
-
-
 def _label_rows(examples: Examples) -> np.ndarray:
     """For each example, the row of its first label. Windows of different lengths are matched by that."""
     numbers, cut = np.arange(len(examples)), examples.cut
     if not cut:
         return numbers
-    return cut.series.rows(cut.runs.places(numbers) + _first_label(cut))
+    return cut.series.rows(cut.runs.places(numbers) + cut.first_label)
 
 
 def _blocks(evaluation: Evaluation, kept: np.ndarray) -> np.ndarray:

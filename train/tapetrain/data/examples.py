@@ -58,6 +58,11 @@ class Cut(NamedTuple):
     window: int
     span: int  # The rows of a window and of its labels.
 
+    @property
+    def first_label(self) -> int:
+        """Its place in a window. With no horizon, it is the last step's."""
+        return min(self.window, self.span - 1)
+
     def at_the_end(self, column: Column) -> Column:
         """Cut a column that is no input or label, such as ids, to its last row in each window."""
         return WindowedColumn(column.stored, self.runs, self.window - 1, None)

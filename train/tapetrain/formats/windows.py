@@ -55,6 +55,10 @@ class WindowedColumn(Column):
     def stored(self) -> StoredColumn:
         return self._series
 
+    def on(self, runs: Runs) -> Column:
+        """Other windows of the same series."""
+        return WindowedColumn(self._series, runs, self._offset, self._length)
+
     def staged(self, staged: Staged) -> Column:
         return WindowedColumn(staged.get(self._series, self._series), self.runs, self._offset, self._length)
 

@@ -17,6 +17,7 @@ from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.series import read_groups
+from tapetrain.formats.windows import Runs, WindowedColumn
 
 _FEWEST = 20
 
@@ -44,9 +45,9 @@ def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers
         return NewExamples()
     per_row = PerRow(len(examples), peers if examples.shards else ALONE)
     with console.progress("Looking for training examples"):
-        is_old = _among(trained, read_contents(examples, per_row, trained.stamps), per_row)
-    if not _is_beyond_chance(float(is_old.mean()), trained.chance_share, len(examples)):
-        is_old[:] = False
+        is_old = (
+            _trained_windows(examples, trained, per_row.peers) if examples.cut else _copies(examples, trained, per_row)
+        )
     causes = ["are copies of training examples"] if is_old.any() else []
     if examples.groups and not examples.windowed:
         shares_a_group = _among(trained, read_groups(examples.groups, per_row), per_row) & ~is_old
@@ -65,6 +66,25 @@ def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers
     refuse_too_few(len(examples) - left_out, len(examples), found)
     kept = as_text(np.packbits(~is_old, bitorder="little"))
     return NewExamples(kept=kept, left_out=left_out, note=f"{found}, and are left out of the scores")
+
+
+def _copies(examples: Examples, trained: Trained, per_row: PerRow) -> np.ndarray:
+    is_copy = _among(trained, read_contents(examples, per_row, trained.stamps), per_row)
+    return is_copy & _is_beyond_chance(float(is_copy.mean()), trained.chance_share, len(is_copy))
+
+
+def _trained_windows(examples: Examples, trained: Trained, peers: Peers) -> np.ndarray:
+    """Whether each window has a label inside a training window. Those may begin at any step, whatever the stride."""
+    cut = examples.cut
+    assert cut
+    runs = cut.runs
+    if not trained.chance_share:
+        runs = Runs(runs.firsts, (runs.counts - 1) * runs.stride + 1, 1, runs.order)
+    every = examples.with_columns(lambda column: column.on(runs) if isinstance(column, WindowedColumn) else column)
+    learned = runs.places(np.flatnonzero(_copies(every, trained, PerRow(int(runs.borders[-1]), peers))))
+    firsts = cut.runs.places(np.arange(len(examples)))
+    earliest, latest = firsts + cut.first_label - cut.span + 1, firsts + cut.span - 1
+    return np.searchsorted(learned, earliest) != np.searchsorted(learned, latest, side="right")
 
 
 def refuse_too_few(kept: int, total: int, found: str) -> None:
