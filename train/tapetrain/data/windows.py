@@ -77,7 +77,8 @@ class Windows:
 
     def _check_future(self, rows: Examples, series: Series, ends: np.ndarray, has_a_row: np.ndarray) -> None:
         if self.future_inputs and (without := np.count_nonzero(~has_a_row.any(axis=1))):
-            known = replace(rows, inputs={name: rows.inputs[name] for name in self.future_inputs}).input_keys
+            columns = [rows.inputs[name] for name in self.future_inputs]
+            known = [it.name for column in columns for it in column.table_columns] or [it.key for it in columns]
             raise InputError(
                 f"The model reads {console.some(known)} over its horizon, but {rows.files[0].path} has no row for "
                 f"those steps in {without:,} of {len(ends):,} series. After the last label, add up to "
