@@ -131,7 +131,7 @@ def test_groups_and_times_reach_the_holdout():
 def test_windows_follow_the_dates_and_read_the_labels_past():
     series = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=30), "sales": np.arange(30) + 0.5})
     train = prepared(written(series[::-1].to_csv(index=False)), label_keys="sales", window=3, validation_split=0).train
-    assert (train.times.key, train.input_keys, len(train)) == ("day", ["sales", "day"], 27)
+    assert (train.times.key, train.input_keys, len(train)) == ("day", ["sales"], 27)
     assert train.inputs["numbers"].take(np.array([4])).ravel().tolist() == [4.5, 5.5, 6.5]
     assert train.labels["sales"].take(np.array([4])).tolist() == [7.5]
     classes = series.assign(y=[0, 1] * 15)
