@@ -177,3 +177,26 @@ def test_no_label_of_a_scored_window_was_trained_on_wherever_its_file_begins(str
     data = prepared(save("a.npz", X=steps[:199]), save("b.npz", X=steps[100 + offset :]), **job)
     trained, scored = (it.labels["X"].take(it.rows(np.arange(len(it)))) for it in data.splits.values())
     assert trained.max() < scored.min() <= trained.max() + stride
+
+
+def test_given_rows_with_another_date_are_copies_only_if_their_labels_are_the_same():
+    days = pd.Timestamp("2023-01-01") + pd.to_timedelta(np.random.default_rng(0).permutation(300), "D")
+    train = noise(300).assign(day=days)
+    reloaded = pd.concat([train[:100], noise(50, seed=1).assign(day=days[:50])]).assign(day=pd.Timestamp("2025-01-01"))
+    later = reloaded.assign(label=noise(150, seed=2).label.to_numpy())
+    sizes = [len(prepared(saved(train), saved(it, "val.csv")).splits["validation"]) for it in (reloaded, later)]
+    assert sizes == [50, 150]
+
+
+@pytest.mark.parametrize("zeros", [0, 0.8])
+def test_a_measurement_that_repeats_by_itself_makes_no_copies(zeros):
+    def rows(count, seed):
+        random = np.random.default_rng(seed)
+        owed = random.normal(70, 9, count).round(2 if zeros else 1) * (random.random(count) >= zeros)
+        return pd.DataFrame({"owed": owed, "plan": random.choice(list("xy"), count), "label": (owed > 75) * 1})
+
+    assert len(prepared(saved(rows(3000, 0)), saved(rows(500, 1), "val.csv")).splits["validation"]) == 500
+
+
+def test_an_empty_list_turns_a_key_off():
+    assert "patient_id" in sides(visits("patient_id"), group_key=[], time_key=[], weight_key=[])[0].train.input_keys

@@ -34,7 +34,7 @@ def in_the_graph(content, shape):
         *(("JPEG", mode) for mode in ("RGB", "L", "CMYK")),
         *(("PNG", mode) for mode in ("RGB", "RGBA", "L", "LA", "P", "1", "I;16")),
         *(("WEBP", mode) for mode in ("RGB", "RGBA")),
-        *(("BMP", mode) for mode in ("RGB", "L")),
+        *(("BMP", mode) for mode in ("RGB", "RGBA", "L", "P")),
         ("GIF", "P"),
     ],
 )

@@ -276,3 +276,24 @@ def test_the_manuals_job_and_model_run():
     assert manual.run(manual.blocks("pictures.md"), {}) == 2
     assert len(pd.read_csv("answers.csv")) == 3
     assert trained("photos.py:build", "photos").data.inputs["image"].shape == (96, 96, 3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"group_key": "image_id"}])
+def test_a_picture_on_several_rows_is_an_input_and_stays_on_one_side(settings):
+    frame = pd.concat([photos("photos", 30)] * 4, ignore_index=True).rename(columns={"file": "image_id"})
+    frame = frame[["image_id"]].assign(temp=np.arange(120) / 7, shop=list("abc") * 40, label=np.arange(120) % 7 % 2)
+    frame.to_csv("photos/rows.csv", index=False)
+    splits = prepared("photos/rows.csv", validation_split=0.3, **SMALL, **settings).splits
+    train, held = (set(frame.image_id[part.rows(np.arange(len(part)))]) for part in splits.values())
+    assert splits["train"].inputs["image_id"].shape == (12, 12, 3) and len(held) > 5 and not train & held
+
+
+def test_a_folders_name_is_a_class_as_it_is_unless_all_are_splits():
+    photos("photos", 9, classes=("NA", "null", " c"))
+    assert set(labels_of(prepared("photos", **SMALL).train)) == {"NA", "null", "c"}
+    photos("flat", 4, classes=("train", "test"))
+    with pytest.raises(InputError, match="a subfolder for each class"):
+        prepared("flat", **SMALL)
+    shutil.copy("photos/NA/0.jpg", "photos/NA/scan")
+    with pytest.raises(InputError, match="NA/scan is a picture"):
+        prepared("photos", **SMALL)

@@ -103,6 +103,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(spelling.names)]
 Label = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, dict | list) else str(value))]
 Function = Annotated[str, BeforeValidator(_function)]
 ColumnType = Word[Literal["number", "category", "date", "text", "image"]] | Annotated[str, Field(pattern="%[a-zA-Z]")]
+Key = Annotated[str, BeforeValidator(lambda value: NO_KEY if value in ([], ()) else value)]
 Switch = Word[Literal["auto", "true", "false"]]
 ClassWeight = Word[Literal["balanced"]] | dict[str, Amount]
 _COUNT, _WHOLE, _AMOUNT, _FRACTION = (get_args(kind)[1].title for kind in (Count, Whole, Amount, Fraction))
@@ -167,15 +168,15 @@ class Settings(BaseModel):
     allow_nan: Word[Literal["false", "true"]] = _setting(
         "false", "true or false", "Whether your own model takes NaN for a missing input. Built-in models always do."
     )
-    weight_key: str | None = _setting(None, "a key", "The array of one weight per example.", "found by name")
-    group_key: str | None = _setting(
+    weight_key: Key | None = _setting(None, "a key", "The array of one weight per example.", "found by name")
+    group_key: Key | None = _setting(
         None,
         "a key, auto, or [] for none",
         "Examples with one value are held out together. With window, each value is a series. "
         "[] says that the same ids come back in use.",
         "auto: with no window, a table's column of repeating ids",
     )
-    time_key: str | None = _setting(
+    time_key: Key | None = _setting(
         None,
         "a key, or [] for none",
         "The holdout is the latest examples. Windows follow this order.",

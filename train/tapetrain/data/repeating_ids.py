@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tapetrain.base.errors import InputError
 from tapetrain.formats.sources import Source
-from tapetrain.formats.tables.column_types import ID_NAME, first_values
+from tapetrain.formats.tables.column_types import ID_NAME, are_paths, first_values
 
 _PEOPLE = "patient|subject|participant|person|customer|client|user|member|student|employee|speaker|household|account"
 _OF_A_PERSON = re.compile(rf"({_PEOPLE})[^a-z]?(id|uuid|key|no|nr|nbr|num|number|code|name)?|mrn", re.IGNORECASE)
@@ -24,6 +24,7 @@ def find_repeating_ids(sources: Sequence[Source], names: Sequence[str], labels: 
     with suppress(InputError):  # An input that cannot be read is refused later, and any other column is never read.
         cells = first_values(sources, [*labels, *names]) if names else {}
     present = {name: cells[name].drop_null() for name in names if cells}
+    present = {name: values for name, values in present.items() if not are_paths(values)}
     found = [name for name, values in present.items() if _fewest_values(name) <= len(values.unique()) < len(values)]
     return min(found, key=lambda name: _spread_within(name, cells, labels), default=None)
 

@@ -62,6 +62,8 @@ def convert_splits(
     roles = _roles(first, settings, known, needs.layout)
     roles = _with_repeating_ids(roles, train, partial, "validation" in sources, settings, needs, warnings, peers)
     types = _types(train, roles, settings, needs, peers)
+    if roles.group and types[roles.group].column.pixels:  # Equal pictures stay together anyway.
+        roles = replace(roles, group=None)
     roles = replace(roles, time=roles.time or _time_by_type(first, roles, types, settings))
     if lacked := [name for name in (*roles.labels, roles.weights, roles.group, roles.time) if name in partial]:
         for source in sources["train"]:
@@ -377,14 +379,13 @@ def _role_bundles(roles: _Roles, types: dict[str, Typed], settings: Settings, ne
     if name := roles.weights:
         column = replace(types[name].column, name=name, type="number", dtype="float64")
         bundles[name] = Bundle(name, (column,), refusal="Each row needs a weight.")
-    stated = match_names(settings.column_types or (), types).values()
     trained = {column.name: column for column in needs.layout.labels} if needs.layout else {}
     ignored = settings.per_head("ignore_label", list(map(serving_name, roles.labels)))
     fills_gaps = len(roles.labels) > 1 and not (
         settings.window or needs.needs_every_label or needs.reads_tables_literally
     )
     for name in roles.labels:
-        column = trained.get(name) or _label_column(types[name], name in stated, fills_gaps)
+        column = trained.get(name) or _label_column(types[name], fills_gaps)
         # Leaving a row out of a series would splice the stretches around it. Numbers get NaN there.
         refusal = "A series needs a class in each row." if settings.window and column.dtype == "string" else ""
         filler = filler_for(column, ignored[serving_name(name)]) if fills_gaps else None
@@ -400,10 +401,10 @@ def filler_for(label: TableColumn, ignored: Label | None) -> float | str:
     return number if isinstance(number, int | float) else NO_VALUE
 
 
-def _label_column(typed: Typed, is_stated: bool, fills_gaps: bool) -> TableColumn:
+def _label_column(typed: Typed, fills_gaps: bool) -> TableColumn:
     """Labels stay as the user wrote them. Where column_types says that they are categories, even NA is one."""
     column = typed.as_label or typed.column
-    name, type = column.name, column.type
+    name, type, is_stated = column.name, column.type, typed.is_stated
     if typed.doubtful_word and not is_stated:
         raise InputError(
             f"The label {name!r} has {typed.doubtful_word!r} beside a few whole numbers. If that is a class, set "

@@ -47,6 +47,7 @@ _UNREAD = {
     rb"\xd0\xcf\x11\xe0": f"a spreadsheet. {_AS_CSV}",
     rb"ORC[^ -~]": f"an ORC file. {_AS_PARQUET}",
     rb"Obj\x01": f"an Avro file. {_AS_PARQUET}",
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a": "a picture. End its name in .jpg, .png or .gif",
     b"ARROW1": f"an Arrow file. {_AS_PARQUET}",
 }
 

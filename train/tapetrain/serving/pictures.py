@@ -49,11 +49,22 @@ def _jpeg(content: tf.Tensor, side: int | None) -> tf.Tensor:
 def _other(content: tf.Tensor) -> tf.Tensor:
     """The file has one channel or three, and perhaps one more for its opacity."""
     pixels = tf.io.decode_image(content, expand_animations=False)
-    pixels = tf.cast(tf.ensure_shape(pixels, (None, None, None)), tf.float32)
+    pixels = tf.ensure_shape(pixels, (None, None, None))
+    is_bmp = tf.strings.substr(content, 0, 2) == b"BM"
+    pixels = tf.cast(tf.cond(is_bmp, lambda: _colours_of_a_bmp(content, pixels), lambda: pixels), tf.float32)
     channels = tf.shape(pixels)[2]
     colours = tf.gather(pixels, tf.where(channels < 3, [0, 0, 0], [0, 1, 2]), axis=2)
     opacity = tf.where(channels % 2 == 0, pixels[..., -1:] / 255, 1.0)
     return tf.cast(colours * opacity + 255 * (1 - opacity) + 0.5, tf.uint8)
+
+
+def _colours_of_a_bmp(content: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+    """TensorFlow gives the places in a BMP's palette, and takes its unused fourth byte for the opacity."""
+    head = tf.io.decode_raw(content, tf.uint8, fixed_length=2048)
+    start = 14 + tf.cast(head[14], tf.int32)
+    palette = tf.reshape(head[start : start + 1024], (256, 4))[:, 2::-1]
+    places = tf.cast(pixels[..., 0], tf.int32)
+    return tf.cond(tf.shape(pixels)[2] == 1, lambda: tf.gather(palette, places), lambda: pixels[..., :3])
 
 
 def _upright(content: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:

@@ -16,7 +16,7 @@ from tapetrain.data.holdout import leaks
 from tapetrain.data.holdout.assignment import LEAST_KEPT, Holdout
 from tapetrain.data.holdout.choosing import CannotSpare, Chooser
 from tapetrain.data.holdout.new_examples import NewExamples, find_new
-from tapetrain.data.holdout.survey import Survey
+from tapetrain.data.holdout.survey import Survey, read_labels
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.per_row import PerRow
@@ -118,6 +118,10 @@ def _recorded(earlier: Trained | None, survey: Survey, holdout: Holdout | None) 
     """Add this run's training examples, and their groups, to the earlier record."""
     examples, per_row = survey.examples, survey.per_row
     facts = [survey.contents]
+    if survey.stamps:  # To tell a copy with another stamp from the same thing at another time.
+        facts += [survey.with_stamps, read_labels(examples, per_row)]
+        for chunk in per_row.chunks():
+            facts[-1][chunk] += survey.contents[chunk]
     if examples.groups and not examples.windowed:
         facts.append(read_groups(examples.groups, per_row if examples.shards else PerRow(per_row.rows)))
 

@@ -12,7 +12,7 @@ from tapetrain.base.peers import ALONE, Peers
 from tapetrain.data import sharding
 from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.assignment import as_text, from_text
-from tapetrain.data.holdout.survey import read_contents
+from tapetrain.data.holdout.survey import are_copies, read_contents, read_labels
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.row_set import RowSet
@@ -69,7 +69,13 @@ def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers
 
 
 def _copies(examples: Examples, trained: Trained, per_row: PerRow) -> np.ndarray:
-    is_copy = _among(trained, read_contents(examples, per_row, trained.stamps), per_row)
+    is_copy = _among(trained, read_contents(examples, per_row, {}), per_row)
+    if trained.stamps:
+        contents, labels = read_contents(examples, per_row, trained.stamps), read_labels(examples, per_row)
+        matches = _among(trained, contents, per_row) & ~is_copy
+        agreeing = _among(trained, contents + labels, per_row) & matches
+        if are_copies(int(matches.sum()), int(agreeing.sum()), labels[:: -(-len(labels) // 1024)]):
+            is_copy |= matches
     return is_copy & _is_beyond_chance(float(is_copy.mean()), trained.chance_share, len(is_copy))
 
 

@@ -23,15 +23,16 @@ class Survey:
         self.examples, self.per_row = examples, per_row
         self.stamps = _likely_stamps(examples) if stamps is None else stamps
         self.contents = per_row.zeros(np.uint64)  # Of the inputs, without the stamps.
-        self._with_stamps = per_row.zeros(np.uint64) if self.stamps and stamps is None else None
+        self.with_stamps = per_row.zeros(np.uint64) if self.stamps else self.contents
+        self._may_drop_stamps = stamps is None and not _has_pictures(examples)
         self.beginnings = Beginnings.of(examples, per_row)
 
     def add(self, name: str, start: int, chunk: np.ndarray) -> None:
         """Take in some examples of one input."""
         rows, hashes = slice(start, start + len(chunk)), _content(self.examples, name, chunk, self.stamps)
         self.contents[rows] += hashes
-        if self._with_stamps is not None:
-            self._with_stamps[rows] += _content(self.examples, name, chunk, {}) if name in self.stamps else hashes
+        if self.stamps:
+            self.with_stamps[rows] += _content(self.examples, name, chunk, {}) if name in self.stamps else hashes
         for beginnings in self.beginnings:
             beginnings.add(name, start, chunk)
 
@@ -39,9 +40,10 @@ class Survey:
         """Join the shares of all hosts, and settle the stamps."""
         for hashes in (self.contents, *(beginnings.hashes for beginnings in self.beginnings)):
             self.per_row.added_up(hashes)
-        if self._with_stamps is not None and not self._copies_have_their_labels():
-            self.contents, self.stamps = self.per_row.added_up(self._with_stamps), {}
-        self._with_stamps = None
+        if self.stamps:
+            self.per_row.added_up(self.with_stamps)
+            if self._may_drop_stamps and not self._copies_have_their_labels():
+                self.contents, self.stamps = self.with_stamps, {}
 
     def chunks(self) -> Iterator[np.ndarray]:
         return (self.contents[chunk] for chunk in self.per_row.chunks())
@@ -52,7 +54,7 @@ class Survey:
         pairs = np.sum(occurrences(self.contents[rows], self.chunks()) - 1)
         labelled = (self.contents[chunk] + labels[chunk] for chunk in self.per_row.chunks())
         agreeing = np.sum(occurrences(self.contents[rows] + labels[rows], labelled) - 1)
-        return bool(pairs - agreeing <= 0.1 * pairs * (1 - _chance_of_a_match(labels[rows, None])))
+        return are_copies(int(pairs), int(agreeing), labels[rows])
 
     @cached_property
     def chance_share(self) -> float:
@@ -77,6 +79,10 @@ class Survey:
     def repeats_by_chance(self) -> bool:
         """Whether inputs repeat because few are possible, as with some yes-or-no columns. New data will too."""
         examples, rows = self.examples, self.examples.random_rows()
+        if _has_pictures(examples):
+            return False
+        if self.repeated_share and self._share_by_shuffling() >= 0.5 * self.repeated_share:
+            return True
         _, firsts, kinds = np.unique(self.contents[rows], return_index=True, return_inverse=True)
         repeats = np.flatnonzero(firsts[kinds] != np.arange(len(rows)))
         if len(repeats) >= 20:  # A real copy repeats its label too.
@@ -84,6 +90,16 @@ class Survey:
             if any(np.mean(labels[repeats] != labels[firsts[kinds[repeats]]]) > _FEW_REPEATS for labels in by_head):
                 return True
         return self._crowding >= _CROWDED
+
+    def _share_by_shuffling(self) -> float:
+        """How many examples that are put together from the values of different ones equal some real example."""
+        examples, rows, random = self.examples, self.examples.random_rows(), np.random.default_rng(0)
+        if examples.ragged:
+            return 0.0
+        hashes = np.zeros(len(rows), np.uint64)
+        for name, column in examples.inputs.items():
+            hashes += _content(examples, name, random.permuted(examples.take(column, rows), axis=0), self.stamps)
+        return float(np.mean(occurrences(hashes, self.chunks()) > 0))
 
     @cached_property
     def _crowding(self) -> float:
@@ -97,6 +113,11 @@ class Survey:
     def _counts(self) -> np.ndarray:
         """How often each example of a sample occurs."""
         return occurrences(self.contents[self.examples.random_rows()], self.chunks())
+
+
+def are_copies(matches: int, with_the_same_label: int, labels: np.ndarray) -> bool:
+    """Whether rows that match but for their stamps have the same labels far more often than any two of `labels`."""
+    return bool(matches - with_the_same_label <= 0.1 * matches * (1 - _chance_of_a_match(labels[:, None])))
 
 
 def read_contents(examples: Examples, per_row: PerRow, stamps: Stamps) -> np.ndarray:
@@ -122,13 +143,22 @@ def _content(examples: Examples, name: str, chunk: np.ndarray, stamps: Stamps) -
 
 
 def _without(values: np.ndarray, places: list[int] | None) -> np.ndarray:
-    return np.where(np.isin(np.arange(values.shape[-1]), places), 0, values) if places else values
+    if places:
+        values = values.copy()
+        values[..., places] = values.dtype.type()
+    return values
+
+
+def _has_pictures(examples: Examples) -> bool:
+    return any(column.picture for column in examples.inputs.values())
 
 
 def _likely_stamps(examples: Examples) -> Stamps:
     """A table's dates and its whole numbers that never repeat, if the other columns tell its rows apart."""
     if not examples.table or examples.windowed:
         return {}
+    if _has_pictures(examples):  # A model knows a picture again, whatever stands beside it.
+        return {name: list(range(len(it.table_columns))) for name, it in examples.inputs.items() if not it.picture}
     rows, stamps = examples.random_rows(), Stamps()
     for name, column in examples.inputs.items():
         values = examples.take(column, rows)

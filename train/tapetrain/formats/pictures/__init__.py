@@ -2,7 +2,7 @@
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif")
 # These are listed too, so that they are refused by name rather than passed over.
-UNREAD_SUFFIXES = (".tif", ".tiff", ".heic", ".heif", ".avif")
+UNREAD_SUFFIXES = (".tif", ".tiff", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".dcm")
 
 
 def is_a_picture(name: str) -> bool:

@@ -1,11 +1,13 @@
 """A folder of pictures as a table: each one's path, and as its label the subfolder that it lies in."""
 
+import re
 from collections.abc import Generator
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
+from tapetrain.base import console
 from tapetrain.base.errors import InputError
 from tapetrain.base.names import split_of_path
 from tapetrain.base.schema import TableLayout
@@ -19,6 +21,8 @@ _FEWEST_FOR_A_DATA_SET = 20
 
 
 class PictureFolder(Table):
+    has_exact_labels = True
+
     def __init__(self, path: Place, folder: Place, pictures: PictureFiles, top: Name, names: list[str]) -> None:
         """The pictures are those below `top`. `names` are of the paths, and of the labels if there are any."""
         super().__init__(path, names)
@@ -28,7 +32,7 @@ class PictureFolder(Table):
         depth, names = len(self._top), self._pictures.below(self._top)
         while some := list(islice(names, rows_at_once(2))):
             try:
-                paths = pa.array(["/".join(name) for name in some])
+                paths = pa.array([re.sub(r"^(?=\s)", "./", "/".join(name)) for name in some])  # Cells get trimmed.
             except UnicodeEncodeError as error:
                 raise InputError(f"The name {error.object!a} in {self.path} is not UTF-8. Rename that file.") from None
             labels = pa.array([name[depth] if len(name) > depth + 1 else "" for name in some]).dictionary_encode()
@@ -45,10 +49,12 @@ class PictureFolder(Table):
 
 
 def sources_of(folder: Place, pictures: PictureFiles, path: Place | None = None) -> list[Source]:
-    """One source, or one for each split. A folder named train is a class, unless it has subfolders of its own."""
+    """One source, or one for each split. Beside bus and car, a folder named train is a class."""
     top = _inside_wrappers(pictures, ())
     parts = [(*top, name) for name in pictures.subfolders(top)]
-    has_splits = any(split_of_path(part[-1:]) == "train" and pictures.subfolders(part) for part in parts)
+    splits = {part: split_of_path(part[-1:]) for part in parts}
+    are_all_splits = len(parts) > 1 and all(splits.values())
+    has_splits = any(splits[part] == "train" and (are_all_splits or pictures.subfolders(part)) for part in parts)
     if has_splits and top in pictures.counts:
         loose = "/".join(next(name for name in pictures.below(top) if len(name) == len(top) + 1))
         raise InputError(f"{loose} lies beside the splits of {folder}. Move it into one of them, or away.")
@@ -73,14 +79,12 @@ def _inside_wrappers(pictures: PictureFiles, top: Name) -> Name:
 
 
 def refuse_unnamed(folder: Place, pictures: PictureFiles, tables: list[Source]) -> None:
-    """Refuse class folders beside tables that name no picture, since either could be the data."""
-    if len(pictures.counts) < 2 or sum(pictures.counts.values()) < _FEWEST_FOR_A_DATA_SET:
-        return
+    """Refuse class folders beside tables that name no picture, since either could be the data. A few may be plots."""
     for table in filter(None, (source.table for source in tables)):
         cells = next(table.batches(table.names), {}).values()
         if any(is_a_picture(str(cell).strip()) for column in cells for cell in column[:20].to_pylist()):
             return
-    raise InputError(
-        f"{folder} holds folders of pictures, and the table {tables[0].path}, which names none of them. "
-        "To train on the table, give its own path. To train on the pictures, move the table away."
-    )
+    found = f"{folder} holds pictures, and the table {tables[0].path}, which names none of them."
+    if len(pictures.counts) > 1 and sum(pictures.counts.values()) >= _FEWEST_FOR_A_DATA_SET:
+        raise InputError(f"{found} To use the table, give its own path. To use the pictures, move the table away.")
+    console.warn(f"{found} The pictures are passed over. To use them, move the table away.")

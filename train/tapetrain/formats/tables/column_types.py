@@ -34,6 +34,7 @@ ID_NAME = re.compile(r"(?i:(.*[^a-z])?(id|uuid|guid|key))|.*[a-z](Id|ID)|(?i:id[
 class Typed(BaseModel):
     column: TableColumn
     missing: float = 0  # The share, in the first rows.
+    is_stated: bool = False  # Whether its type was given. As a label, even NA is then a class.
     useless: str = ""  # Why it is no input by default.
     is_bool: bool = False  # As true and false.
     is_typed_bool: bool = False  # In the file itself.
@@ -58,7 +59,7 @@ def find_types(
         samples, present = samples | later, present | later
     found = {}
     for name in names:
-        if given.get(name) == "image" or (not (name in given or is_literal) and _are_paths(present[name])):
+        if given.get(name) == "image" or (not (name in given or is_literal) and are_paths(present[name])):
             found[name] = Typed(column=TableColumn(name, "image", "string"), missing=shares[name])
             continue
         typed = _typed(name, samples[name], present[name], stored.get(name, pa.null()), given.get(name), is_literal)
@@ -68,11 +69,12 @@ def find_types(
             typed = _with_spelling(typed, samples[name], present[name], given.get(name))
         if typed.column.type == "number":
             typed.column = replace(typed.column, decimal_mark=marks[name].decimal, groups_thousands=marks[name].groups)
-        found[name] = typed.model_copy(update={"missing": shares[name]})
+        is_exact = any(source.table and source.table.has_exact_labels for source in sources)
+        found[name] = typed.model_copy(update={"missing": shares[name], "is_stated": name in given or is_exact})
     return found
 
 
-def _are_paths(values: pa.Array) -> bool:
+def are_paths(values: pa.Array) -> bool:
     """Whether nearly all values name picture files. A job fetches nothing from the web, so a URL is none."""
     paths = [text for text in values[:100].to_pylist() if is_a_picture(text) and not re.match("https?://", text)]
     return len(paths) > _NEARLY_ALL * len(values[:100])

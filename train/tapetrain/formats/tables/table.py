@@ -41,6 +41,7 @@ class EmptyTable(InputError):
 
 class Table(ABC):
     has_header, separator = True, ","
+    has_exact_labels = False  # Whether no word stands for a missing label.
 
     def __init__(self, path: Place, names: Iterable[object], file: File | None = None) -> None:
         self.path, self.file = path, file
