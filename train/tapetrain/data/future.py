@@ -8,7 +8,7 @@ import numpy as np
 from tapetrain.data.examples import Cut
 from tapetrain.data.series import Series
 from tapetrain.formats.columns import Column, Share, Staged, StoredColumn
-from tapetrain.formats.windows import WindowedColumn
+from tapetrain.formats.windows import Runs, WindowedColumn
 
 
 def ends_of_the_past(series: Series, unlabelled: np.ndarray | None) -> np.ndarray:
@@ -63,6 +63,9 @@ class CalendarColumn(WindowedColumn):
         super().__init__(times, cut.runs, 0, cut.window + horizon)
         self._cut, self._horizon, self.key, self.dtype = cut, horizon, key, np.dtype(np.float64)
         self.shape = self.largest = (cut.window + horizon, 1)
+
+    def on(self, runs: Runs) -> Column:
+        return CalendarColumn(self.stored, self._cut._replace(runs=runs), self._horizon, self.key)
 
     def staged(self, staged: Staged) -> Column:
         return CalendarColumn(staged.get(self.stored, self.stored), self._cut, self._horizon, self.key)
