@@ -170,3 +170,13 @@ def test_a_target_is_its_own_column_whatever_the_others_hold():
     named = prepared({"X": table.to_numpy()}, **JOB | {"label_keys": "X[:, 2]"}).train
     assert find_followed(named, "X_2", ALONE) == ("X", [2])
     assert find_followed(prepared({"X": table.to_numpy(), "y": sales}, **JOB).train, "y", ALONE) == ("X", [1])
+
+
+@pytest.mark.parametrize("columns", [["period"], ["year", "month"]])
+def test_periods_that_are_no_dates_are_refused_if_the_newest_is_first(columns):
+    periods = pd.period_range("2001Q1", periods=40, freq="Q")
+    frame = pd.DataFrame({"period": periods.astype(str), "year": periods.year, "month": periods.month})
+    frame = frame.assign(y=np.random.default_rng(0).normal(size=40))[[*columns, "y"]]
+    assert len(prepared(frame, window=4).train) == 36
+    with pytest.raises(InputError, match=f"By its column {columns[0]!r}, .* has the newest rows first"):
+        prepared(frame[::-1], window=4)

@@ -66,7 +66,7 @@ def test_an_output_with_no_loss_is_served_and_renames_no_metric(capsys):
     fit(model, {"X": X, "y": AMOUNT}, verbose=0)
     served = serve(X=X)
     assert_all_close([served["y"], served["features"]], model(X))
-    assert command("evaluate", "out", "train.npz", "--json") == 0
+    assert command("evaluate", "out", "train.npz", "--json", "--allow-overlap") == 0
     assert "rmse" in json.loads(capsys.readouterr().out)
 
 

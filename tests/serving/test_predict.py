@@ -477,7 +477,7 @@ def test_a_damaged_archive_gives_no_output(one_head, capsys):
         ("saved_model.pb", None, "There is no exported model in copy"),
         ("saved_model.pb", "cut short", "Cannot load the model"),
         ("assets.extra/tapetrain.json", None, "Give a model that tapetrain exported"),
-        ("assets.extra/tapetrain.json", '{"format": 3}', "Upgrade tapetrain"),
+        ("assets.extra/tapetrain.json", '{"format": 4}', "Upgrade tapetrain"),
         ("assets.extra/tapetrain.json", '{"format": 2, "heads": []}', "Give a model that tapetrain exported"),
         ("assets.extra/tapetrain.json", '{"format": 2, "heads": {}}', "Give a model that tapetrain exported"),
     ],

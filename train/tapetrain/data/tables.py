@@ -27,7 +27,7 @@ from tapetrain.formats.tables.column_types import Typed, find_types
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
 from tapetrain.formats.tables.csv_file import CsvTable
 from tapetrain.formats.tables.table import Table, match_names
-from tapetrain.formats.tables.time_column import as_date, counts_time, first_cells, with_zone
+from tapetrain.formats.tables.time_column import as_date, counts_time, first_cells, runs_backwards, with_zone
 from tapetrain.settings import NO_KEY, Settings
 
 NAN_REFUSAL = "Fill it in, or set allow_nan=true if your model takes NaN for a missing value."
@@ -270,7 +270,9 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNe
     new = [name for name in names if name not in known]
     own = find_types(train, new, given, needs.reads_tables_literally) if first.table and new else {}
     if own and settings.window and settings.time_key != NO_KEY and not needs.reads_tables_literally:
-        own |= _as_times(train, own, roles, given)
+        own |= (times := _as_times(train, own, roles, given))
+        if not (times or roles.time):
+            _refuse_newest_first(train, [name for name in own if name not in (*roles.labels, roles.group)])
     told = max(peers.gather({name: typed.model_dump() for name, typed in own.items()}), key=len)
     types = {name: known.get(name) or Typed(**told[name]) for name in names}
     for typed in types.values():
@@ -294,6 +296,16 @@ def _as_times(train: list[Source], types: dict[str, Typed], roles: _Roles, given
         if roles.time or counts_time(column, cells[name], cells.get(roles.group or "")):
             return {name: Typed(column=column if name in given else as_date(column, cells[name]), counts_time=True)}
     return found
+
+
+def _refuse_newest_first(train: list[Source], names: list[str]) -> None:
+    """With no time to sort by, the rows' own order counts."""
+    for name, cells in (first_cells(train, names) if names else {}).items():
+        if runs_backwards(cells):
+            raise InputError(
+                f"By its column {name!r}, {train[0].path} has the newest rows first. Put the oldest first, or add a "
+                "column of dates such as 2024-03-01. If the order is right, set time_key=[]."
+            )
 
 
 def _time_by_type(source: Source, roles: _Roles, types: dict[str, Typed], settings: Settings) -> str | None:

@@ -16,7 +16,7 @@ from tapetrain.base.schema import MISSING, TableColumn, TableLayout
 from tapetrain.data.examples import Examples
 from tapetrain.data.windows import Windows
 
-FORMAT = 2  # Raised only for a change that an older reader would misread. Readers ignore unknown fields.
+FORMAT = 3  # Raised only for a change that an older reader would misread. Readers ignore unknown fields.
 
 # These names are stored in the SavedModel, so they never change.
 DEFAULT_SIGNATURE = "serving_default"

@@ -94,6 +94,15 @@ def counts_time(column: TableColumn, cells: pa.Array, groups: pa.Array | None) -
     return has_the_name and bool(is_even) and not starts_again
 
 
+def runs_backwards(cells: pa.Array) -> bool:
+    """Whether a column's values begin with a year, as 2024 and 2024Q1 do, and fall from row to row."""
+    text = as_text(cells)
+    if pc.match_substring_regex(text, r"^(19|20)[0-9]{2}($|[- ]?[A-Za-z])").false_count:
+        return False
+    moves = np.sign(np.diff(pc.rank(text, tiebreaker="dense").to_numpy().astype(np.int64)))
+    return bool(moves.any() and moves.sum() < -0.5 * np.count_nonzero(moves))
+
+
 def _whole_numbers(column: TableColumn, cells: pa.Array) -> np.ndarray | None:
     with suppress(BadCell):
         numbers = np.asarray(values_of(replace(column, dtype="float64"), cells))
