@@ -69,4 +69,5 @@ def test_each_built_in_model_ends_as_it_did_under_its_release_and_then_predicts(
     newest = np.load(max(Path("out/checkpoints").glob("*.npz")))
     norms = [np.linalg.norm(newest[f"weights/{index}"]) for index in range(len(ending["weight_norms"]))]
     np.testing.assert_allclose(norms, ending["weight_norms"], rtol=1e-3, atol=1e-4)
-    assert command("predict", "out", train, "--output", "answers.npz") == 0
+    past = ["--every-window"] if "future_keys" in job else []  # The training file has no future rows.
+    assert command("predict", "out", train, "--output", "answers.npz", *past) == 0

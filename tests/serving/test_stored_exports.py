@@ -1,4 +1,4 @@
-"""Models of a table and of a dated forecast that a release exported. Users hold such files: never make these again."""
+"""Models that releases exported. Users hold such files: never make these again."""
 
 import json
 
@@ -54,3 +54,19 @@ def test_fine_tuning_holds_out_nothing_that_the_stored_model_was_trained_on():
     rows = held_out.rows(np.arange(len(held_out)))
     assert len(rows) > 100
     assert np.sum(rows < len(old)) <= 24  # The first run held out so many. By chance it would be 60.
+
+
+@pytest.mark.parametrize("name", ["visits", "known-inputs", "pictures"])
+def test_format_3_answers_as_under_its_release(name):
+    folder = STORED / f"model-v3-{name}"
+    (new,) = folder.glob("new*")
+    assert command("predict", folder, new, "--output", "answers.csv") == 0
+    pd.testing.assert_frame_equal(pd.read_csv("answers.csv"), pd.read_csv(folder / "answers.csv"), atol=1e-3)
+
+
+def test_the_second_record_of_trained_examples_still_knows_them(capsys):
+    folder, rows = STORED / "model-v3-visits", STORED / "checkpoint-v4-built-in/visits/train.csv"
+    assert command("evaluate", folder, rows, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["left_out"] == 225
+    run = started(str(folder / "model.keras"), rows, validation_split=0.5)
+    assert len(run.data.splits["validation"]) == 25
