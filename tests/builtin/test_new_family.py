@@ -22,7 +22,8 @@ def test_the_data_and_the_loop_never_mention_built_in_models():
 
 @pytest.mark.processes
 def test_the_manuals_family_trains_resumes_and_predicts():
-    file, line = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+    file, families = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+    line = families.splitlines(keepends=True)[1]
     package = shutil.copytree(PACKAGE, Path("source/tapetrain"))
     (package / "builtin/wide.py").write_text(file)
     places = package / "base/model_places.py"
