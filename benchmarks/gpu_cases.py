@@ -30,6 +30,7 @@ CASES = {
     "transformer_bfloat16": Case("transformer", 64, 4096, (256,), tokens=30_000, bfloat16=True),
     "resnet": Case("resnet", 128, 5120, (224, 224, 3), 1000),
     "resnet_bfloat16": Case("resnet", 128, 5120, (224, 224, 3), 1000, bfloat16=True),
+    "long_rows": Case("glance", 128, 5120, (224, 224, 3), 1000),  # Rows of 602 kB, which the model hardly looks at.
     # model=auto on 20 numbers, with no category and with one. These have no peers.
     "numbers": Case("auto", 512, 500_000, (20,)),
     "categories": Case("auto", 512, 500_000, (20,), tokens=50),

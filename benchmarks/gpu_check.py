@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 # The contenders of a group prepare at the same time. Each group fits in an H100's memory.
 GROUPS = (
     ("lstm_256", "transformer", "transformer_bfloat16", "numbers", "categories"),
-    ("resnet", "lstm", "mlp"),
+    ("resnet", "lstm", "mlp", "long_rows"),
     ("resnet_bfloat16", "cnn", "cnn_bfloat16", "embedding"),
 )
 COLUMNS = {

@@ -65,6 +65,11 @@ def resnet() -> keras.Model:
     return _classifier(base.input, base.output, 1000)
 
 
+def glance() -> keras.Model:
+    image = keras.Input((224, 224, 3))
+    return _classifier(image, layers.GlobalAveragePooling2D()(image), 1000)
+
+
 def _classifier(inputs: keras.KerasTensor, features: keras.KerasTensor, units: int = 1) -> keras.Model:
     return keras.Model(inputs, layers.Dense(units, "sigmoid" if units == 1 else "softmax", dtype="float32")(features))
 

@@ -53,8 +53,12 @@ def resnet() -> nn.Module:
     return nn.Sequential(ChannelsFirst(), torchvision.models.resnet50())
 
 
+def glance() -> nn.Module:
+    return nn.Sequential(Mean(), Mean(), nn.Linear(3, 1000))
+
+
 MODELS = {"lstm": torch_peers.Recurrent, "lstm_256": lambda: torch_peers.Recurrent(256)} | {
-    build.__name__: build for build in (mlp, embedding, cnn, transformer, resnet)
+    build.__name__: build for build in (mlp, embedding, cnn, transformer, resnet, glance)
 }
 
 

@@ -1,7 +1,9 @@
 """A folder of pictures as a table: each one's path, and as its label the subfolder that it lies in."""
 
+import hashlib
 import re
 from collections.abc import Generator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -37,6 +39,14 @@ class PictureFolder(Table):
                 raise InputError(f"The name {error.object!a} in {self.path} is not UTF-8. Rename that file.") from None
             labels = pa.array([name[depth] if len(name) > depth + 1 else "" for name in some]).dictionary_encode()
             yield [(paths, labels)[place] for place in places]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the names, by which sharded hosts tell that they have different pictures."""
+        digest = hashlib.sha256()
+        for name in self._pictures.below(self._top):
+            digest.update(ascii(name).encode())
+        return digest.hexdigest()
 
     def where(self, row: int) -> str:
         return "/".join([str(self.folder), *next(islice(self._pictures.below(self._top), row, None))])
