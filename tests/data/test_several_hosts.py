@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epochs import loader_of, micro_batches, read_epoch
+from picture_support import photos
 from support import objects, prepared, save, table
 from tapetrain import InputError
 from tapetrain.data import checking
@@ -111,6 +112,13 @@ def test_a_file_that_several_hosts_have_counts_once():
     save("host0/a.npz", **numbered(30, 8))  # Only its name is the same.
     for data in on_hosts(folders, save("val.npz", **numbered(40, 5)), sharded=True):
         assert (data.train.shard_sizes, data.splits["validation"].shards) == ((8, 30, 0), None)
+
+
+def test_hosts_with_different_folders_of_pictures_train_on_both():
+    for host, count in enumerate((20, 22)):
+        photos(f"host{host}", count, seed=host)
+    for data in on_hosts(["host0", "host1"], sharded=True, image_size=8, validation_split=0):
+        assert data.train.shard_sizes == (20, 22)
 
 
 def test_hosts_whose_examples_differ_in_size_agree_on_the_shape():

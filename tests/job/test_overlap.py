@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support import command, fit, table
@@ -30,3 +31,14 @@ def test_a_holdout_is_never_flagged_and_a_resume_may_come_to_allow_overlap(capsy
     fit("mlp", DATA, validation_split=0.2)
     assert fit("mlp", DATA, validation_split=0.2, allow_overlap=True, epochs=2)["resumed_from_step"]
     assert "may include" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_a_quick_check_finds_copies_too(split, from_disk):
+    new = table(50, seed=1)
+    mixed = {key: np.concatenate([values[:30], new[key]]) for key, values in DATA.items()}
+    ours, clean = (
+        fit("mlp", DATA, output=output, check="quick", **{split: given})["final"]
+        for output, given in (("mixed", mixed), ("clean", new))
+    )
+    assert ours == pytest.approx(clean)

@@ -37,7 +37,7 @@ class Findings(BaseModel):
     statistics: dict[str, Statistics] = {}  # By split.
     holdout: Holdout | None = None
     new_examples: dict[str, NewExamples] = {}  # Of the validation and test data that was given, by its fingerprint.
-    trained: Trained | None = None  # The training split, unless the check was quick.
+    trained: Trained | None = None  # The training split, unless a quick check had no need to read it.
     trained_with_held_out: Trained | None = None  # Of both splits, for a forecast that learns from both in the end.
 
 
@@ -48,7 +48,8 @@ def first_look(splits: Splits, check: Check, trained: Trained | None) -> Finding
     fraction = settings.validation_split
     if fraction is None and may_hold_out(settings, needs) and "validation" not in splits:
         fraction = AUTO_FRACTION if len(whole) >= _fewest_to_spare(whole) else 0.0
-    if check.quick and not fraction:
+    looks_for_copies = len(splits) > 1 and settings.allow_overlap == "false"
+    if check.quick and not (fraction or looks_for_copies):
         leaks.refuse_labels_copied_into_inputs(whole, needs.may_read_its_labels)
         return Findings()
     survey = Survey(whole, PerRow(len(whole), check.peers), trained.stamps if trained else None)
