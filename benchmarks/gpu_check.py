@@ -21,8 +21,9 @@ HERE = Path(__file__).parent
 # The contenders of a group prepare at the same time. Each group fits in an H100's memory.
 GROUPS = (
     ("lstm_256", "transformer", "transformer_bfloat16", "numbers", "categories"),
-    ("resnet", "lstm", "mlp", "long_rows"),
+    ("resnet", "lstm", "mlp"),
     ("resnet_bfloat16", "cnn", "cnn_bfloat16", "embedding"),
+    ("long_rows",),
 )
 COLUMNS = {
     **{"job": "{:,.0f}", "fit": "{:,.0f}", "over fit": "{:.2f}", "tuned": "{:,.0f}", "pytorch": "{:,.0f}"},

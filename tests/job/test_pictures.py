@@ -12,7 +12,7 @@ from PIL import Image
 
 import manual
 import tapetrain
-from described import H100, planning_for
+from described import long_job_on_a_gpu
 from picture_support import photos, pixels_of
 from support import assert_identical, command, fit, prepared, serve, started, trained, weights_of
 from tapetrain import InputError
@@ -244,10 +244,11 @@ def test_on_a_gpu_the_backbone_is_fine_tuned_and_must_beat_its_frozen_self(monke
     photos("photos", 24)
     monkeypatch.setattr("tapetrain.builtin.recipe.gpu_of_host", lambda: "NVIDIA H100")
     folder = str(published.find_weights("dinov2-small").file.parent)
-    with planning_for(H100):
-        run = started(None, "photos", backbone=folder, image_size=28, validation_split=0.25, xla=True)
+    with long_job_on_a_gpu():
+        run = started(None, "photos", backbone=folder, image_size=28, validation_split=0.25)
         before = weights_of(run)
         run.train()
+    assert run.trainer.runner.training.xla
     assert run.settings.freeze_backbone == "false" and run.trainer.state.start["val_accuracy"] > 0.8
     assert sum(not np.array_equal(*pair) for pair in zip(before, weights_of(run), strict=True)) > 20
     pixels = run.served.network.sample["image"]

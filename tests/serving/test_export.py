@@ -164,7 +164,7 @@ def test_a_gpu_that_tensorflow_cannot_compile_for_is_named_in_the_failure_file(m
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
 def test_an_lstm_trains_through_cudnn_and_exports_without_it(precision):
-    run = started(None, SEQUENCES, precision=precision)
+    run = started("lstm", SEQUENCES, precision=precision)
     assert "CudnnRNNV3" in operations(run.trainer.runner.training.loop.graph.as_graph_def())
-    assert fit(None, SEQUENCES, precision=precision, epochs=20, batch_size=6, micro_batch_size=4)["steps"] > 20
+    assert fit("lstm", SEQUENCES, precision=precision, epochs=20, batch_size=6, micro_batch_size=4)["steps"] > 20
     assert not any("Cudnn" in name for name in exported_operations("out/model"))

@@ -45,11 +45,16 @@ class Pretrained(Convolutional):
 
 
 def _augmented(x: Any, size: tuple[int, int]) -> Any:
-    """Shift the picture and vary its light. There is no flip, since that would change letters and signs."""
-    margin, options = max(min(size) // 16, 1), {"dtype": "float32"}
-    varied = layers.RandomCrop(*size, **options)(layers.ZeroPadding2D(margin, **options)(x))
-    varied = layers.CenterCrop(*size, **options)(varied)  # Outside training, RandomCrop crops nothing.
-    varied = layers.RandomContrast(0.15, **options)(layers.RandomBrightness(0.1, **options)(varied))
-    # Those layers also act in a plain call of the model. Dropout does not, so it tells whether this is training.
-    is_training = ops.not_equal(layers.Dropout(0.5, **options)(ops.ones_like(x[:, :1, :1, :1])), 1)
-    return ops.where(is_training, varied, x)
+    """Shift some pictures and vary their light. There is no flip, since that would change letters and signs."""
+    options = {"dtype": "float32"}
+
+    def for_half(varied: Any, x: Any) -> Any:
+        """Keras's random layers also act in a plain call of the model, and Dropout only in training."""
+        is_chosen = ops.greater(layers.Dropout(0.5, **options)(ops.ones_like(x[:, :1, :1, :1])), 1)
+        return ops.where(is_chosen, varied, x)
+
+    # RandomCrop and RandomTranslation would keep the whole step off XLA.
+    for axis, length in enumerate(size, 1):
+        for shift in (length // 16, -length // 24):
+            x = for_half(ops.roll(x, shift, axis), x)
+    return for_half(layers.RandomContrast(0.15, **options)(layers.RandomBrightness(0.1, **options)(x)), x)
