@@ -4,8 +4,10 @@ import json
 import os
 import random
 import shutil
+import struct
 import subprocess
 import sys
+import zipfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -27,6 +29,14 @@ from engines import CHECKOUT, Engine
 FILES = ("docker-compose.yml", "container/compose.two-hosts.yml", "container/runs/.gitignore")
 OWNER = os.getuid() or 4321  # Root acts for a made-up user, to see that the results are not its own.
 ON_A_CSV = {"TAPETRAIN_TRAIN": "my orders.csv", "TAPETRAIN_HYPERPARAMETERS": "settings.json"}
+WHEEL = "own_network-1-py3-none-any.whl"
+OWN_NETWORK = """
+import keras
+def build():
+    image = keras.Input((8, 8, 3))
+    colour = keras.layers.GlobalAveragePooling2D()(keras.layers.Rescaling(1 / 255)(image))
+    return keras.Model(image, keras.layers.Dense(3, "softmax")(colour))
+"""
 
 
 class Project:
@@ -42,6 +52,8 @@ class Project:
         (self.folder / "two.yml").write_text(f"services: {{train-2: {built}}}")
         (self.folder / "my orders.csv").write_text(orders())
         (self.folder / "settings.json").write_text('{"label_keys": "returned", "epochs": 10}')
+        write_photos(self.folder / "photos")
+        write_code(self.folder / "code")
         for path in (self.folder, *self.folder.rglob("*")):
             os.chown(path, OWNER, -1)
 
@@ -79,6 +91,29 @@ def orders() -> str:
     return "price,region,returned\n" + "".join(
         f"{price},{region},{'yes' if price > 50 else 'no'}\n" for price, region in rows
     )
+
+
+def write_photos(folder: Path) -> None:
+    """Noisy BMP files of 8 x 8 pixels, in a folder for each main colour."""
+    draws = random.Random(0)
+    header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + 192, 54, 40, 8, 8, 1, 24)
+    for channel, colour in enumerate(("blue", "green", "red")):
+        (folder / colour).mkdir(parents=True)
+        for number in range(20):
+            pixels = bytes(draws.randrange(100) + 150 * (place % 3 == channel) for place in range(192))
+            (folder / colour / f"{number}.bmp").write_bytes(header + pixels)
+
+
+def write_code(folder: Path) -> None:
+    """A model that imports a package which only its requirements.txt brings."""
+    folder.mkdir()
+    (folder / "net.py").write_text("from own_network import build")
+    (folder / "requirements.txt").write_text(f"./{WHEEL}")
+    with zipfile.ZipFile(folder / WHEEL, "w") as wheel:
+        wheel.writestr("own_network.py", OWN_NETWORK)
+        wheel.writestr("own_network-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: own-network\nVersion: 1")
+        wheel.writestr("own_network-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+        wheel.writestr("own_network-1.dist-info/RECORD", "")
 
 
 def expect_the_users(results: Path) -> None:
@@ -134,6 +169,13 @@ def trains_on_two_hosts(project: Project) -> None:
     expect_the_users(results)
 
 
+def installs_requirements_and_trains_on_pictures(project: Project) -> None:
+    variables = {"TAPETRAIN_TRAIN": "photos", "TAPETRAIN_CODE": "code", "TAPETRAIN_OUTPUT": "colours"}
+    with project.compose("run", "--rm", "train", "--model=net.py:build", "--epochs=50", "--lr=0.1", **variables) as job:
+        ends_with(job, 0)
+    expect("the accuracy", completed(project.folder / "colours")["final"]["accuracy"], 1)
+
+
 def check(engine: Engine) -> None:
     project = Project(engine)
     checks = [
@@ -141,6 +183,7 @@ def check(engine: Engine) -> None:
         trains_on_a_csv_and_exits_with_3_for_a_missed_gate,
         serves_that_model_and_not_as_root,
         trains_on_two_hosts,
+        installs_requirements_and_trains_on_pictures,
     ]
     try:
         run_checks("compose", checks, project)
