@@ -80,7 +80,7 @@ def _copier(spec: Batch[tf.TensorSpec], devices: tuple[str, ...]) -> Callable[[t
             return array
         # TensorFlow gives this result pinned memory. A copy from any other keeps the GPU from starting kernels.
         with tf.device("/cpu:0"):
-            pinned = tf.raw_ops.DeepCopy(x=array)
+            pinned = tf.gather(array, tf.range(tf.shape(array)[0]))  # Unlike a plain copy, this takes several cores.
         with tf.device(device):
             return tf.identity(pinned)
 
