@@ -221,6 +221,41 @@ def test_with_no_network_the_job_is_refused_before_it_decodes(monkeypatch):
 
 
 @pytest.mark.processes
+def test_the_default_backbone_stays_frozen_through_a_resume_and_a_load_until_it_is_thawed():
+    def backbone_of(run):
+        return keras.saving.load_model(f"{run}/model/model.keras").get_layer("pretrained_dinov2-small")
+
+    photos("photos", 12)
+    fit(None, "photos", image_size=14)
+    assert fit(None, "photos", image_size=14, epochs=2)["resumed_from_step"] == 1
+    assert not any(weight.trainable for weight in backbone_of("out").weights)
+    for name, value in (("backbone", "resnet18"), ("backbone", "none"), ("image_size", 28)):
+        with pytest.raises(InputError, match="keeps"):
+            fit("out", "photos", output="other", **{name: value})
+    kept = started("out", "photos").trainer.model
+    assert len(kept.trainable_weights) < 5
+    run = started("out", "photos", image_size=14, backbone="dinov2-small", freeze_backbone=False)
+    assert run.settings.learning_rate == 1e-5
+    assert all(weight.trainable for weight in run.trainer.model.get_layer("pretrained_dinov2-small").weights)
+
+
+@pytest.mark.processes
+def test_a_backbones_many_features_do_not_drown_the_other_columns():
+    random = np.random.default_rng(0)
+    for name, count in (("train", 150), ("test", 50)):
+        rows = photos(name, count, seed=count)[["file"]].assign(area=random.normal(500, 100, count))
+        rows.assign(price=2 * rows.area + random.normal(0, 10, count)).to_csv(f"{name}/rows.csv", index=False)
+    job = {"backbone": "resnet18", "image_size": 32, "label_keys": "price", "test": "test/rows.csv"}
+    assert fit(None, "train/rows.csv", **job)["final"]["test_rmse"] < 14  # The noise is 10.
+
+
+def test_splits_inside_the_classes_are_refused():
+    photos("photos", 8, classes=("red/train", "red/test", "green/train"))
+    with pytest.raises(InputError, match="photos/red holds splits"):
+        prepared("photos")
+
+
+@pytest.mark.processes
 def test_a_downloaded_backbone_learns_from_few_pictures_and_then_needs_no_network(monkeypatch, capsys):
     photos("photos", 60)
     photos("new", 10, seed=1)

@@ -52,11 +52,15 @@ def build(weights: Weights, size: tuple[int, int], trainable: bool) -> keras.Mod
     if load.unused:
         raise InputError(f"{weights.file} holds more than {weights.name} has, such as {min(load.unused)!r}.")
     model = keras.Model(pixels, features, name=LAYER_PREFIX + weights.name)
-    model.trainable = trainable
-    for layer in model.layers:
+    set_trainable(model, trainable)
+    return model
+
+
+def set_trainable(backbone: keras.Model, trainable: bool) -> None:
+    backbone.trainable = trainable
+    for layer in backbone.layers:
         if isinstance(layer, layers.BatchNormalization):  # Small batches of new pictures would spoil its statistics.
             layer.trainable = False
-    return model
 
 
 def _resnet(x: Any, load: _Loader, has_bottlenecks: bool) -> Any:
@@ -113,14 +117,18 @@ def _transformer_block(x: Any, load: _Loader, name: str) -> Any:
         return layers.Add()([x, load(layers.EinsumDense("btw,w->btw", x.shape[1:]), [change], [f"{name}.{scale}"])])
 
     inner = load.with_bias(layers.LayerNormalization(epsilon=1e-6), x, f"{name}.norm1")
-    parts = ("attention.query", "attention.key", "attention.value", "output.dense")
-    keys = [f"{name}.attention.{part}.{kind}" for part in parts for kind in ("weight", "bias")]
-    x = added(
-        x, load(layers.MultiHeadAttention(_HEADS, _WIDTH // _HEADS), [inner, inner], keys), "layer_scale1.lambda1"
-    )
+    x = added(x, _attention(inner, load, f"{name}.attention"), "layer_scale1.lambda1")
     inner = load.with_bias(layers.LayerNormalization(epsilon=1e-6), x, f"{name}.norm2")
     inner = load.with_bias(layers.Dense(4 * _WIDTH, "gelu"), inner, f"{name}.mlp.fc1")
     return added(x, load.with_bias(layers.Dense(_WIDTH), inner, f"{name}.mlp.fc2"), "layer_scale2.lambda1")
+
+
+def _attention(x: Any, load: _Loader, name: str) -> Any:
+    """This avoids MultiHeadAttention, whose frozen weights are trainable again once a model is loaded."""
+    parts = (load.with_bias(layers.Dense(_WIDTH), x, f"{name}.attention.{part}") for part in ("query", "key", "value"))
+    query, key, value = (layers.Reshape((x.shape[1], _HEADS, _WIDTH // _HEADS))(part) for part in parts)
+    attended = layers.Reshape(x.shape[1:])(ops.dot_product_attention(query, key, value))
+    return load.with_bias(layers.Dense(_WIDTH), attended, f"{name}.output.dense")
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:

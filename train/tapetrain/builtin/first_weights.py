@@ -137,6 +137,8 @@ class FirstWeights(Solver):
         if len(table) < 4:
             return
         mean, spread = features.scales(table)
+        if backbones_in(self.model):  # A feature that hardly ever fires here may fire strongly on a new picture.
+            spread = np.maximum(spread, np.median(np.nan_to_num(spread, posinf=0)) / 2)
         spread = np.where(spread > 1e-6, spread, np.inf) / baseline.emphasis  # A smaller one is float32's rounding.
         x, in_order = features.standardised(table, mean, spread), self.data.train.windowed or is_forecast
         kernel, bias = fitting.fit_head(head, x, found, text, class_weight, in_order)

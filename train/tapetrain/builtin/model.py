@@ -245,9 +245,12 @@ def _baseline_of_all(parts: list[Features]) -> BaselineInputs | None:
     if not (baselines := [part.baseline_inputs for part in parts if part.baseline_inputs]):
         return None
     roles = {baseline.role for baseline in baselines}
-    emphasis = np.concatenate([np.resize(baseline.emphasis, baseline.values.shape[-1]) for baseline in baselines])
+    # Each input counts alike, or the ridge would have to shrink a few columns as much as a picture's many features.
+    each = [np.resize(baseline.emphasis, baseline.values.shape[-1]) for baseline in baselines]
+    emphasis = np.concatenate([own * np.sqrt(max(map(len, each)) / len(own)) for own in each])
+    text = next((baseline.text for baseline in baselines if baseline.text), None)
     values = column_encoding.joined([baseline.values for baseline in baselines])
-    return BaselineInputs(values, roles.pop() if len(roles) == 1 else "replaced", emphasis)
+    return BaselineInputs(values, roles.pop() if len(roles) == 1 else "replaced", emphasis, text)
 
 
 def _plain(tensors: dict[str, Any]) -> Any:

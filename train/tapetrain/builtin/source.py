@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tapetrain.backbones.published import BACKBONES, LAYER_PREFIX
+from tapetrain.backbones.published import BACKBONES, LAYER_PREFIX, find_weights
 from tapetrain.base.errors import InputError
 from tapetrain.base.model_places import BUILT_IN_MODELS
 from tapetrain.builtin import families, recipe
@@ -108,17 +108,34 @@ class FineTunedModel(ModelSource):
             config = json.loads(archive.read("config.json"))["config"]
         self._family, self.may_declare_a_picture_size = config["name"], False
         trainable = {layer["config"].get("name"): layer["config"].get("trainable") for layer in config["layers"]}
-        self._backbone = next((name for name in BACKBONES if trainable.get(LAYER_PREFIX + name)), None)
+        self._backbone = next((name for name in BACKBONES if LAYER_PREFIX + name in trainable), None)
+        self._was_frozen = not trainable.get(f"{LAYER_PREFIX}{self._backbone}")
         self._has_recipe = self._family not in BUILT_IN_MODELS or families.reads_by_kind(self._family)
         self.needs = saved.needs._replace(fills_short_gaps=True, holds_out_by_default=self._has_recipe)
 
+    def check_settings(self, settings: Settings, resumes: bool) -> None:
+        super().check_settings(settings, resumes)
+        kept = self._backbone or "none"
+        if (name := settings.backbone) and (name if name == "none" else find_weights(name, False).name) != kept:
+            raise InputError(f"A fine-tuned model keeps its backbone, which is {kept}. Leave that setting out.")
+
+    def backbone(self, settings: Settings, has_pictures: bool) -> None:
+        return None
+
     def choose_settings(self, data: Data, settings: Settings) -> Choices:
-        return recipe.choose_for_fine_tuning(data, settings, self._family, self._backbone) if self._has_recipe else {}
+        trained = None if self._is_frozen(settings) else self._backbone
+        return recipe.choose_for_fine_tuning(data, settings, self._family, trained) if self._has_recipe else {}
+
+    def _is_frozen(self, settings: Settings) -> bool:
+        return settings.freeze_backbone == "true" if settings.freeze_backbone else self._was_frozen
 
     def build(self, spec: Spec, data: Data, settings: Settings) -> BuiltModel:
+        from tapetrain.backbones import networks, remembering
         from tapetrain.builtin.members import MembersObjective, adds_a_baseline, has_members
 
         built = self._saved.build(spec, data, settings)
+        for backbone in remembering.backbones_in(built.model):
+            networks.set_trainable(backbone, not self._is_frozen(settings))
         trains_members = has_members(built.model) and not adds_a_baseline(built.model)
         handling = built.handling._replace(objective=MembersObjective if trains_members else None)
         return built._replace(handling=handling, solver=lambda heads: _StartingWeights(built.model))

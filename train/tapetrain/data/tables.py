@@ -275,9 +275,14 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNe
             _refuse_newest_first(train, [name for name in own if name not in (*roles.labels, roles.group)])
     told = max(peers.gather({name: typed.model_dump() for name, typed in own.items()}), key=len)
     types = {name: known.get(name) or Typed(**told[name]) for name in names}
-    for typed in types.values():
+    pixels = settings.picture_shape(needs.picture_side)
+    for name, typed in types.items():
         if typed.column.type == "image" and not typed.column.pixels:
-            typed.column = replace(typed.column, pixels=settings.picture_shape(needs.picture_side))
+            typed.column = replace(typed.column, pixels=pixels)
+        elif typed.column.pixels and settings.image_size and tuple(typed.column.pixels) != pixels:
+            raise InputError(
+                f"The model takes {name!r} at {typed.column.pixels}, and keeps that. Leave image_size out."
+            )
     return types
 
 

@@ -71,12 +71,23 @@ def sources_of(folder: Place, pictures: PictureFiles, path: Place | None = None)
     sources = []
     for part in parts if has_splits else [top]:
         inner = _inside_wrappers(pictures, part)
+        _refuse_splits_inside_classes(folder, pictures, inner)
         place = path or (folder.joinpath(*part) if isinstance(folder, Path) else "/".join((folder, *part)))
         table = PictureFolder(
             place, folder, pictures, inner, ["image", "label"][: 1 + bool(pictures.subfolders(inner))]
         )
         sources.append(source_of(place, part[-1:] if has_splits else (), table.members()))
     return sources
+
+
+def _refuse_splits_inside_classes(folder: Place, pictures: PictureFiles, top: Name) -> None:
+    for label in pictures.subfolders(top):
+        splits = {split_of_path((name,)) for name in pictures.subfolders((*top, label))}
+        if "train" in splits and splits & {"validation", "test"}:
+            raise InputError(
+                f"{'/'.join((str(folder), *top, label))} holds splits, and all would be trained on. "
+                f"Put the classes inside the splits, as train/{label}."
+            )
 
 
 def _inside_wrappers(pictures: PictureFiles, top: Name) -> Name:
