@@ -81,6 +81,20 @@ def test_a_forecast_gets_the_last_value_and_the_season_that_the_data_has(ready_c
     assert np.mean(np.square(found["linear"] - future)) < 1.5 * 0.3**2
 
 
+@pytest.mark.parametrize("levels", [(100, 500, 20), (20, 30, 25, 40, 35, 30, 20, 500)])
+def test_an_effect_grows_with_the_level_though_one_series_is_far_the_largest(levels):
+    random, level = np.random.default_rng(0), np.repeat(levels, 200)
+    promotion = random.random(len(level)) < 0.2
+    truth = level * (1 + 0.5 * promotion)
+    arrays = {"X": truth + random.normal(size=len(level)), "promotion": promotion * 1.0}
+    arrays["shop"] = np.arange(len(level)) // 200
+    data = prepared(arrays, label_keys="X", future_keys="promotion", group_key="shop", window=14, horizon=7)
+    inputs = {name: column.take(np.arange(len(data.train))) for name, column in data.train.inputs.items()}
+    expected = sliding_window_view(truth.reshape(-1, 200)[:, 14:], 7, axis=1).reshape(-1, 7)
+    # A promotion adds 250 to the largest series.
+    assert np.sqrt(np.mean(np.square(rules_of(data)["linear"].predict(inputs, 1) - expected))) < 5
+
+
 def test_a_table_is_no_forecast_and_a_random_walk_has_no_season():
     assert list(rules_of(prepared(table(300, classes=None)))) == ["mean", "linear"]
     in_rising_units = table(300, classes=None) | {"X": table(300)["X"] * np.logspace(0, 4, 5)}

@@ -14,6 +14,7 @@ _SWEEPS, _FOLDS = 2, 8
 _MOST_STEPS = 96  # Of the forecast that serves only to fit the effects.
 _PENALTIES = np.logspace(-6, 1, 8)  # As shares of the features' mean square.
 _EVIDENCE = 3.0  # In standard errors.
+_JUMP = 0.5  # In standard deviations of the target.
 
 
 def of(known: np.ndarray, level: np.ndarray, kernel: np.ndarray) -> np.ndarray:
@@ -56,6 +57,8 @@ def _given(
 
 def _of_one_target(misses: np.ndarray, parts: list[np.ndarray], level: np.ndarray, is_named: bool) -> np.ndarray:
     """Give (features, 2): the fixed effects, and those that grow with the level."""
+    order = _side_by_side(level)
+    misses, parts, level = misses[order], [part[order] for part in parts], level[order]
     tables = [*parts, *(part * (level - level.mean())[:, None, None] for part in parts)]
     tables = [(table - table.mean(axis=0, dtype=np.float64)).reshape(misses.size, -1) for table in tables]
     left = (misses - misses.mean(axis=0)).ravel()
@@ -66,6 +69,15 @@ def _of_one_target(misses: np.ndarray, parts: list[np.ndarray], level: np.ndarra
         left = left - table @ kernels[number]
     fixed, growing = np.split(np.concatenate(kernels), 2)
     return np.column_stack([fixed - growing * level.mean(), growing])
+
+
+def _side_by_side(level: np.ndarray) -> np.ndarray:
+    """Order the windows so that each fold has a stretch of every series. A jump in the level begins a new series.
+
+    A fold that held all of the largest series would be the only evidence that an effect grows with the level.
+    """
+    series = np.split(level, np.flatnonzero(np.abs(np.diff(level)) > _JUMP) + 1)
+    return np.argsort(np.concatenate([(np.arange(len(it)) + 0.5) / len(it) for it in series]), kind="stable")
 
 
 def _ridge(x: np.ndarray, y: np.ndarray, evidence: float) -> np.ndarray:
