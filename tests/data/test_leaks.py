@@ -92,6 +92,13 @@ def test_a_table_that_is_sorted_by_its_date_is_held_out_from_its_end(direction):
         assert train.day.max() > held.day.min() and held.label.nunique() == 2
 
 
+@pytest.mark.parametrize(("name", "unit", "is_a_time"), [("timestamp", 1, True), ("ts", 1000, True), ("sum", 1, False)])
+def test_a_table_that_is_sorted_by_seconds_since_1970_is_held_out_from_its_end(name, unit, is_a_time):
+    seconds = 1_700_000_000 + np.sort(np.random.default_rng(0).choice(10**7, 600, replace=False))
+    _, _, held = sides(noise(600).assign(**{name: seconds * unit}))
+    assert (sorted(held.index) == list(range(540, 600))) == is_a_time
+
+
 def test_copies_in_given_data_are_left_out_of_every_score_and_counted(capsys):
     train, new = noise(300), noise(70, seed=1)
     given = saved(pd.concat([train[:50], new]).sample(frac=1, random_state=0), "given.csv")

@@ -27,7 +27,7 @@ from tapetrain.formats.tables.column_types import Typed, find_types
 from tapetrain.formats.tables.converting import Bundle, Conversion, held_names
 from tapetrain.formats.tables.csv_file import CsvTable
 from tapetrain.formats.tables.table import Table, match_names
-from tapetrain.formats.tables.time_column import as_date, counts_time, first_cells, runs_backwards, with_zone
+from tapetrain.formats.tables.time_column import as_date, counts_time, first_cells, out_of_order, with_zone
 from tapetrain.settings import NO_KEY, Settings
 
 NAN_REFUSAL = "Fill it in, or set allow_nan=true if your model takes NaN for a missing value."
@@ -272,7 +272,7 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNe
     if own and settings.window and settings.time_key != NO_KEY and not needs.reads_tables_literally:
         own |= (times := _as_times(train, own, roles, given))
         if not (times or roles.time):
-            _refuse_newest_first(train, [name for name in own if name not in (*roles.labels, roles.group)])
+            _refuse_disorder(train, [name for name in own if name not in (*roles.labels, roles.group)], roles.group)
     told = max(peers.gather({name: typed.model_dump() for name, typed in own.items()}), key=len)
     types = {name: known.get(name) or Typed(**told[name]) for name in names}
     for typed in types.values():
@@ -282,30 +282,32 @@ def _types(train: list[Source], roles: _Roles, settings: Settings, needs: DataNe
 
 
 def _as_times(train: list[Source], types: dict[str, Typed], roles: _Roles, given: Collection[str]) -> dict[str, Typed]:
-    """The columns that may be the time of a series, with their zones, and as dates where their numbers are."""
+    """The columns that may be the time of a series, with their zones, and as dates where their values are."""
     taken = {*roles.labels, *roles.ignored, roles.weights, roles.group}
     names = [name for name in types if (name == roles.time if roles.time else name not in taken)]
     dated = [name for name in names if types[name].column.type == "date"]
     found = {name: types[name].model_copy(update={"column": with_zone(train, types[name].column)}) for name in dated}
-    numeric = [name for name in names if types[name].column.type == "number"]
-    if not numeric or any(types[name].column.date_format != dates.TIME_OF_DAY for name in dated):
+    others = [name for name in names if types[name].column.type in ("number", "category")]
+    if not others or any(types[name].column.date_format != dates.TIME_OF_DAY for name in dated):
         return found
-    cells = first_cells(train, [*numeric, *filter(None, [roles.group])])
-    for name in numeric:
+    cells = first_cells(train, [*others, *filter(None, [roles.group])])
+    for name in others:
         column = types[name].column
         if roles.time or counts_time(column, cells[name], cells.get(roles.group or "")):
             return {name: Typed(column=column if name in given else as_date(column, cells[name]), counts_time=True)}
     return found
 
 
-def _refuse_newest_first(train: list[Source], names: list[str]) -> None:
+def _refuse_disorder(train: list[Source], names: list[str], group: str | None) -> None:
     """With no time to sort by, the rows' own order counts."""
-    for name, cells in (first_cells(train, names) if names else {}).items():
-        if runs_backwards(cells):
-            raise InputError(
-                f"By its column {name!r}, {train[0].path} has the newest rows first. Put the oldest first, or add a "
-                "column of dates such as 2024-03-01. If the order is right, set time_key=[]."
-            )
+    cells = first_cells(train, [*names, *filter(None, [group])]) if names else {}
+    groups = cells.pop(group or "", None)
+    if name := out_of_order(cells, groups):
+        raise InputError(
+            f"By its column {name!r}, {train[0].path} has the newest rows first, or is out of order. Put the oldest "
+            "first, or add a column of dates such as 2024-03-01. If it holds several series, set group_key. If the "
+            "order is right, set time_key=[]."
+        )
 
 
 def _time_by_type(source: Source, roles: _Roles, types: dict[str, Typed], settings: Settings) -> str | None:

@@ -31,12 +31,30 @@ _LIKE_A_DATE = re.compile(rf"([a-z]{{3,9}}, )?({'|'.join(_LIKE_A_DAY)})([ T,]+\d
 _DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%Y-%m", "%Y/%m")
 _NAMED_DAYS = ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %b %y", "%b %d %Y", "%b %Y", "%b-%Y", "%d. %b %Y")
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S%z", " %H:%M:%S %z")
+_YEAR_DIGITS = r"(?P<year>(19|20)\d\d)"
+_PERIODS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?P<month>0?[1-9]|1[012])[-/]{_YEAR_DIGITS}",
+        rf"{_YEAR_DIGITS}[-/ ]?M(?P<month>0?[1-9]|1[012])",
+        rf"Q(?P<quarter>[1-4])[-/ ]?{_YEAR_DIGITS}",
+        rf"{_YEAR_DIGITS}[-/ ]?Q(?P<quarter>[1-4])",
+    )
+]
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _CLOCK = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? ?([ap]m)?", re.IGNORECASE)
 
 
 def looks_like_a_date(text: str) -> bool:
     return bool(_LIKE_A_DATE.fullmatch(text))
+
+
+def start_of_period(text: str) -> datetime | None:
+    """The first day of a month or a quarter such as 12/2022 or Q4 2024. Outside a series, these are categories."""
+    for match in filter(None, (period.fullmatch(text) for period in _PERIODS)):
+        month = 3 * int(match["quarter"]) - 2 if "quarter" in match.groupdict() else int(match["month"])
+        return datetime(int(match["year"]), month, 1)
+    return None
 
 
 def is_a_time_of_day(text: str) -> bool:
@@ -134,4 +152,4 @@ class DateReader:
                 moment = datetime.strptime(plain, format)
                 self._last = format if self._given or not needs_an_order(plain) else self._last
                 return moment
-        return None
+        return start_of_period(text)
