@@ -157,6 +157,21 @@ def test_the_hour_that_local_clocks_show_twice_is_one_step(capsys):
     assert "Left out 1 row" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("spacing", "shorter"), [("D", "h"), ("B", "12h"), ("bh", "30min"), ("ME", "SME"), ("SMS", "W"), ("QS", "MS")]
+)
+def test_later_data_may_have_gaps_but_no_shorter_step(spacing, shorter):
+    def days(start, spacing, name):
+        frame = series(pd.date_range(start, periods=200, freq=spacing, tz="Europe/Berlin"))
+        frame.drop([50, 90]).to_parquet(name)
+        return name
+
+    train = days("1950-01-01", spacing, "train.parquet")
+    assert len(prepared(train, days("2024-02-01", spacing, "same.parquet"), **JOB).splits["validation"]) > 180
+    with pytest.raises(InputError, match=r"trained on steps of .* but .*fine.parquet has a series with steps of"):
+        prepared(train, days("2024-02-01", shorter, "fine.parquet"), **JOB)
+
+
 def test_validation_data_with_no_times_is_refused():
     arrays = {"X": np.arange(40.0), "t": np.arange(40)}
     with pytest.raises(InputError, match="has no 't', by which"):
@@ -172,10 +187,34 @@ def test_a_target_is_its_own_column_whatever_the_others_hold():
     assert find_followed(prepared({"X": table.to_numpy(), "y": sales}, **JOB).train, "y", ALONE) == ("X", [1])
 
 
+@pytest.mark.parametrize(
+    ("spacing", "format"), [("M", "%m/%Y"), ("M", "%m-%Y"), ("M", "%YM%m"), ("Q", "Q%q %Y"), ("Q", "%Y-Q%q")]
+)
+def test_months_and_quarters_are_times_in_any_order(spacing, format):
+    periods = pd.period_range("2001-01", periods=43, freq=spacing)
+    train = prepared(saved(series(periods[:40].strftime(format), "when").sample(frac=1, random_state=0)), **JOB).train
+    assert_is_one_series(train, 40)
+    assert pd.to_datetime(coming(train, 3)).tolist() == periods[40:].to_timestamp().tolist()
+
+
+@pytest.mark.parametrize("format", ["%m", "%b"])
+def test_years_and_months_must_be_in_order_within_each_series(format):
+    months = pd.period_range("2001-07", periods=60, freq="M")
+    frame = series(months.strftime(format), "month").assign(calendar_year=months.year)
+    assert_is_one_series(prepared(frame, **JOB).train, 60)
+    assert_is_one_series(prepared(frame.assign(calendar_year=(months + 6).year), **JOB).train, 60)  # Fiscal years.
+    shops = pd.concat([frame.assign(shop=shop) for shop in "ab"])
+    assert prepared(shops, group_key="shop", **JOB).train.cut.series.lengths.tolist() == [60, 60]
+    with pytest.raises(InputError, match=r"By its column 'calendar_year', .* out of order"):
+        prepared(frame.sort_values(["month", "calendar_year"]), **JOB)
+    with pytest.raises(InputError, match=r"By its column 'month', .* out of order"):
+        prepared(frame.sort_values(["calendar_year", "month"], ascending=[True, False]), **JOB)
+
+
 @pytest.mark.parametrize("columns", [["period"], ["year", "month"]])
 def test_periods_that_are_no_dates_are_refused_if_the_newest_is_first(columns):
     periods = pd.period_range("2001Q1", periods=40, freq="Q")
-    frame = pd.DataFrame({"period": periods.astype(str), "year": periods.year, "month": periods.month})
+    frame = pd.DataFrame({"period": periods.strftime("%q. Quartal %Y"), "year": periods.year, "month": periods.month})
     frame = frame.assign(y=np.random.default_rng(0).normal(size=40))[[*columns, "y"]]
     assert len(prepared(frame, window=4).train) == 36
     with pytest.raises(InputError, match=f"By its column {columns[0]!r}, .* has the newest rows first"):

@@ -33,6 +33,7 @@ def shop(name, level):
 SHOPS = pd.concat([shop("a", 60), shop("b", 100), shop("c", 200)], ignore_index=True)
 IS_FUTURE = SHOPS.day > DAYS[-6]
 PLAN = SHOPS.assign(sales=SHOPS.sales.mask(IS_FUTURE)).drop(columns="truth")
+HOURLY = PLAN[:305].assign(day=pd.date_range("2024-01-01", periods=305, freq="h"))
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +94,9 @@ def test_times_with_no_zone_are_in_the_models(run):
         (PLAN.assign(price=PLAN.price.mask(PLAN.day == DAYS[-1])), "'price' is in future_keys"),
         (PLAN.rename(columns={"day": "date"}), "has no 'day'"),
         (PLAN.drop(columns="shop"), "has the time of another row"),
+        (HOURLY, "steps of 1 day, 0:00:00, but new.csv has a series with steps of 1:00:00"),
     ],
-    ids=["no future", "no price", "no time", "no group"],
+    ids=["no future", "no price", "no time", "no group", "hourly"],
 )
 def test_what_predict_refuses(run, table, message, capsys):
     assert predicted(run, table) == 2
@@ -135,6 +137,11 @@ def test_what_the_server_refuses(run):
     assert "has 9 steps up to its last label" in ask(rows_of(history[-14:]))
     assert "two rows for one time" in ask(rows_of(PLAN))
     assert "lacks too many times" in ask(rows_of(pd.concat([history[:-12], history[-8:]])))
+    assert "a series with steps of 1:00:00" in ask(rows_of(history), rows_of(HOURLY))
+    mixed = pd.concat([history[:-9], PLAN[PLAN.shop == "b"][-9:]])
+    assert "Example 1 has several values of 'shop'" in ask(rows_of(history), rows_of(mixed))
+    named_once = pd.DataFrame(rows_of(history)).to_dict("list") | {"shop": "north"}
+    assert ask(named_once) == ask(rows_of(history.drop(columns="shop"))) == ask(rows_of(history))
 
 
 def test_the_layers_give_the_baselines_features():

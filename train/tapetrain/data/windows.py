@@ -1,6 +1,7 @@
 """Turn series with a row per time step into examples: sliding windows, and the labels that go with them."""
 
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from tapetrain.formats.columns import Column
 from tapetrain.formats.pieces import MAX_EXAMPLE_BYTES
 from tapetrain.formats.tables.dates import of_digits
 from tapetrain.formats.windows import Runs, WindowedColumn
+
+_LEAST_STEP = 0.75  # As a share of the usual one. February, and a day on which the clocks change, are longer.
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,24 @@ class Windows:
             times, of_dates = of_digits(times), True
         calendar = self.calendar or Calendar.of(times, series.starts, of_dates, zone_of(rows.times))
         series = replace(series, times=times)
+        if not literally:
+            self.refuse_a_shorter_step(series, str(rows.files[0].path))
         return series.on(calendar, self.most_repeated)
+
+    def refuse_a_shorter_step(self, series: Series, where: str) -> None:
+        """Refuse a series in which most rows follow each other well within one of the training data's steps."""
+        if not (self.calendar and self.calendar.is_regular) or series.times is None:
+            return
+        moves = np.diff(series.times)
+        moves[series.starts[1:-1] - 1] = np.inf
+        short = np.flatnonzero(moves < _LEAST_STEP * self.calendar.step)
+        counts = np.bincount(series.series_of(short), minlength=len(series.lengths))
+        if ((2 * counts >= series.lengths) & (series.lengths >= self.window)).any():
+            spelt = (lambda step: timedelta(seconds=step)) if self.calendar.of_dates else "{:g}".format
+            raise InputError(
+                f"The model was trained on steps of {spelt(self.calendar.step)}, but {where} has a series with steps "
+                f"of {spelt(np.median(moves[short]))}. Add up or average its rows to the model's step."
+            )
 
     def _between_gaps(
         self, rows: Examples, cut: Cut, unlabelled: np.ndarray | None, refused: np.ndarray | None

@@ -25,7 +25,11 @@ def read(given: Any, by_column: bool, manifest: Manifest) -> tuple[Arrays, Array
     if time and not (manifest.dates_its_replies or records.names_column(given, time.name)):
         time = None
     values, lengths, is_padded = _columns(given, by_column, manifest, time)
-    series = _in_order(values, time, lengths, is_padded).on(windows.calendar, windows.most_repeated)
+    series = _in_order(values, time, lengths, is_padded)
+    if group := manifest.ties.get("group"):
+        _refuse_several_groups(given, by_column, group.name)
+    windows.refuse_a_shorter_step(series, "the request")
+    series = series.on(windows.calendar, windows.most_repeated)
     labels = [values[key] for key in map(manifest.keys.get, manifest.heads) if key in values]
     last = _around_the_ends(series, _ends(series, labels, windows), windows)
     arrays = _inputs(values, last.rows(np.arange(last.starts[-1])).reshape(len(lengths), -1), manifest)
@@ -88,6 +92,17 @@ def _in_order(values: Arrays, time: TableColumn | None, lengths: np.ndarray, is_
     if len(conflicts := conflicts[~series.is_in_a_repeated_hour(conflicts, time.zone)]):
         raise Refusal(f"Example {owners[conflicts[0]]} has two rows for one time. Send one series in each example.")
     return series.without(series.repeats())
+
+
+def _refuse_several_groups(given: Any, by_column: bool, name: str) -> None:
+    """The group is no input, so a request may leave it out, or give it once for each example."""
+    try:
+        groups = (records.of_columns if by_column else records.of_records)(given, {name: name})[name]
+    except Refusal:
+        return
+    for number, cells in enumerate(groups):
+        if isinstance(cells, list) and len(set(map(str, cells)) - {"None", ""}) > 1:
+            raise Refusal(f"Example {number} has several values of {name!r}. Send one series in each example.")
 
 
 def _ends(series: Series, labels: list[np.ndarray], windows: Windows) -> np.ndarray:
