@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from support import ROOT, assert_identical, fit, objects, serve, started, table, trained, weights_of
@@ -84,3 +85,15 @@ def test_the_positive_label_is_kept_for_one_hot_rows():
     data["y"] = np.eye(2)[data["y"]]
     fit("mlp", data, task="binary", positive_label=0, epochs=20, lr=0.01)
     assert trained("out", data, lr=0).trainer.state.history[0]["accuracy"] > 0.9
+
+
+def test_a_forecast_of_a_table_is_cut_as_its_run_was():
+    days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=120).repeat(2), "shop": ["a", "b"] * 120})
+    days["sales"] = np.random.default_rng(0).normal(50, 5, 240)
+    days[:160].to_csv("old.csv", index=False)
+    days.to_csv("new.csv", index=False)
+    cut = {"window": 6, "horizon": 3, "group_key": "shop"}
+    fit(None, "old.csv", output="first", label_keys="sales", **cut)
+    stated = fit("first", "new.csv", output="stated", epochs=2, **cut)
+    for _ in ("from the start", "from its checkpoint"):
+        assert fit("first", "new.csv", output="inherited", epochs=2)["final"] == stated["final"]

@@ -94,6 +94,7 @@ def prepare(
         if tracker and cluster.is_first:
             tracker.connect(settings.tracking_uri(os.environ), start.tracked_as)
         tracked_as = (tracker and tracker.run) or start.tracked_as
+        settings = settings.with_choices(start.windows(settings))
         source = model_source(settings, code, start)
         source.check_settings(settings, resumes=bool(start.checkpoint))
         needs = source.needs._replace(reads_tables_literally=start.reads_tables_literally)

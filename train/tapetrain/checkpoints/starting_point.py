@@ -1,8 +1,9 @@
 """Where a run starts from: nothing, a checkpoint, or a saved model to fine-tune."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tapetrain.settings import Choices, Settings
 from tapetrain.storage import tar
 
 Fetch = Callable[[str, Path], Path]  # Copies a model from S3 into a folder.
+_OF_WINDOWS = ("window", "stride", "horizon", "group_key", "time_key")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,16 @@ class StartingPoint:
         if settings.resume == "continue" and settings.batch_of_micro_batches:
             choices.pop("batch_size", None)
         return choices
+
+    def windows(self, settings: Settings) -> Choices:
+        """How the table of the model that is fine-tuned was cut. Arrays are left alone: they may come ready cut."""
+        if not self.keras_file or self.keras_file.name != KERAS_FILE or settings.window:
+            return {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads((self.keras_file.parent / CLASS_FILES[0]).read_text())
+            if any(described["columns"] for described in manifest["inputs"].values()):
+                return {name: manifest["windows"][name] for name in _OF_WINDOWS}
+        return {}
 
     def load(self, opened: OpenedData, current: identity.DataIdentity) -> Data:
         """Load the data. A checkpoint of other data or settings is refused first, since loading may take long."""

@@ -59,7 +59,8 @@ def _entry_name(column: Column, entry: int) -> str:
 
 
 def _can_copy(cause: str, windowed: bool) -> InputError:
-    cure = "Set horizon=1 to predict the next row." if windowed else "Leave them out of input_keys."
+    unwindowed = "Leave them out of input_keys, or for a forecast, set window and horizon."
+    cure = "Set horizon=1 to predict the next row." if windowed else unwindowed
     return InputError(f"{cause}, so the model could copy its answers. {cure}")
 
 
