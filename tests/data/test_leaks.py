@@ -1,6 +1,7 @@
 """No score counts an example that the model could know: by its id, as a copy, or from an earlier run."""
 
 import json
+from functools import partialmethod
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 from support import command, fit, prepared, save, started, table
-from tapetrain import InputError
+from tapetrain import InputError, evaluate
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.per_row import mixed
 
@@ -143,8 +144,8 @@ def test_new_rows_that_equal_training_rows_by_chance_are_scored(flags):
 
 def test_the_record_tells_new_examples_from_trained_ones_after_ten_million():
     count, step = 10**7, 10**6
-    first = Trained().extended((mixed(np.arange(at, at + step)) for at in range(0, count, step)), count, {}, 0)
-    record = Trained.model_validate_json(first.extended([mixed(np.arange(-9, 9))], 18, {}, 0).model_dump_json())
+    first = Trained().extended((mixed(np.arange(at, at + step)) for at in range(0, count, step)), count)
+    record = Trained.model_validate_json(first.extended([mixed(np.arange(-9, 9))], 18).model_dump_json())
     assert record.may_have(mixed(np.arange(-9, count, 97))).all()
     assert record.may_have(mixed(np.arange(count, count + step))).mean() < 1e-4
 
@@ -200,3 +201,46 @@ def test_a_measurement_that_repeats_by_itself_makes_no_copies(zeros):
 
 def test_an_empty_list_turns_a_key_off():
     assert "patient_id" in sides(visits("patient_id"), group_key=[], time_key=[], weight_key=[])[0].train.input_keys
+
+
+@pytest.mark.parametrize(
+    ("cells", "respelt"),
+    [
+        (["Ulm", "Bonn"], ["ULM", " bonn"]),
+        (["007", "012"], ["7", "12.0"]),
+        ([f'Он сказал "καλά" {n} ok' for n in range(150)], [f"ОН  СКАЗАЛ «ΚΑΛΑ» {n} ＯＫ" for n in range(150)]),  # noqa: RUF001
+    ],
+)
+def test_rows_that_a_model_reads_alike_are_copies(cells, respelt):
+    frame, copies = (noise(150).assign(word=np.resize(it, 150)) for it in (cells, respelt))
+    given = pd.concat([copies[:50], noise(70, seed=1).assign(word=cells[0])])
+    assert prepared(saved(frame), saved(given, "given.csv")).left_out("validation") == 50
+    if cells[0] != "007":  # Within the training data, 007 and 7 are two categories.
+        _, train, held = sides(pd.concat([frame, copies]))
+        assert len(held) >= 20 and not set(train.index) & set(held.index)
+
+
+def test_a_record_of_cells_as_they_were_written_still_knows_its_rows_after_fine_tuning(monkeypatch):
+    old, new = (noise(100, seed).assign(city=["Ulm", "Bonn"] * 50) for seed in (0, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("tapetrain.data.holdout.survey._folded", lambda column, cells: cells)
+        patch.setattr(Trained, "model_dump_json", partialmethod(Trained.model_dump_json, exclude={"is_folded"}))
+        fit("mlp", saved(old), model_units=2)
+    fit("out", saved(new), output="tuned")
+    given = saved(pd.concat([old[:30], new[:15], noise(40, seed=2).assign(city="Ulm")]), "given.csv")
+    assert [evaluate(run, given)["left_out"] for run in ("out", "tuned")] == [30, 45]
+
+
+def test_evaluate_leaves_out_the_groups_that_were_named_in_training(capsys):
+    frame = noise(100).assign(ward=[f"{row // 4:05}" for row in range(100)])
+    fit("mlp", saved(frame), group_key="ward", model_units=2)
+    given = noise(60, seed=1).assign(ward=range(60), city="Ulm")
+    scores = evaluate("out", saved(given, "given.csv"))
+    assert (scores["left_out"], scores["loss"]) == (25, pytest.approx(evaluate("out", given[25:])["loss"]))
+    assert "left_out" not in evaluate("out", given.drop(columns="ward"))
+    assert "has no 'ward'" in capsys.readouterr().err
+
+
+def test_evaluate_leaves_out_the_named_groups_of_arrays():
+    fit("mlp", save("train.npz", **table(), ward=np.arange(40) // 4), group_key="ward", model_units=2)
+    assert evaluate("out", save("given.npz", **table(seed=1), ward=np.arange(40.0)))["left_out"] == 10

@@ -74,14 +74,18 @@ class Evaluation:
         if stride and manifest.windows:
             manifest.windows = replace(manifest.windows, stride=stride)
         self.thresholds = choose_thresholds(threshold, manifest.heads, manifest.thresholds)
-        self.examples, _ = find_data(path, manifest, split, settings, needs_labels=True)
+        self.trained, self.new = trained_file.read_from_export(self.version), NewExamples()
+        trained = self.trained if settings.allow_overlap != "true" else None
+        group_key = trained.group_key if trained else None
+        self.examples, _ = find_data(path, manifest, split, settings, group_key=group_key, needs_labels=True)
+        if group_key and not self.examples.groups:
+            console.warn(f"{path} has no {group_key!r}, so examples of the groups that were trained on are scored too.")
         for name, ignored in self.examples.labels_for_gaps.items():
             head = manifest.heads[name]
             if head.ignored is None:  # Training had every label, and its loss cannot skip one.
                 manifest.heads[name], manifest.losses = replace(head, ignored=ignored), {}
-        self.trained, self.new = trained_file.read_from_export(self.version), NewExamples()
-        if self.trained and settings.allow_overlap != "true":
-            self.new = find_new(replace(self.examples, groups=None), self.trained, by_groups=False)
+        if trained:
+            self.new = find_new(self.examples, trained, trained.by_groups)
 
     @cached_property
     def _model(self) -> "Served":

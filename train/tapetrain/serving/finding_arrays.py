@@ -34,22 +34,23 @@ def find_data(
     settings: Settings,
     *,
     id_key: str | None = None,
+    group_key: str | None = None,
     needs_labels: bool = False,
     last_windows: bool = False,
 ) -> FoundData:
-    """With `last_windows`, a series gives only the window at its end."""
+    """With `last_windows`, a series gives only the window at its end. `group_key` is read if the data has it."""
     wanted = keys_by_name(manifest.inputs, manifest.keys, settings.input_keys, "--input-keys")
     archives = _part(path, [*wanted.values(), *manifest.inputs, *_other_usual_names(wanted)], split)
     if archives[0].is_table:
         from tapetrain.serving.finding_columns import open_table  # Late, since it imports pyarrow.
 
-        found = FoundData(*open_table(archives, manifest, settings, id_key, needs_labels, last_windows))
+        found = FoundData(*open_table(archives, manifest, settings, id_key, group_key, needs_labels, last_windows))
     elif any(described.read_from for described in manifest.inputs.values()):
         raise InputError(
             f"The model was trained on a table, but {path} holds arrays. Give a table, or a folder of pictures."
         )
     else:
-        found = _open_arrays(archives, wanted, manifest, settings.label_keys, id_key, needs_labels)
+        found = _open_arrays(archives, wanted, manifest, settings.label_keys, id_key, group_key, needs_labels)
     return _as_examples(found, manifest, settings.label_keys, needs_labels, last_windows)
 
 
@@ -59,6 +60,7 @@ def _open_arrays(
     manifest: Manifest,
     label_keys: tuple[str, ...] | None,
     id_key: str | None,
+    group_key: str | None,
     needs_labels: bool,
 ) -> FoundData:
     inputs = _input_keys(archives[0], wanted)
@@ -66,7 +68,7 @@ def _open_arrays(
     if needs_labels:
         _check_labelled(archives[0], manifest, labels)
     ids = None if id_key is None else _id_key(archives[0], id_key)
-    series_keys = _series_keys(archives[0], manifest.windows)
+    series_keys = _series_keys(archives[0], manifest.windows, group_key)
     try:
         found = _open(archives, inputs, labels, ids, series_keys, manifest)
     except InputError as error:
@@ -100,9 +102,9 @@ def _as_examples(
     return found
 
 
-def _series_keys(source: Source, windows: Windows | None) -> tuple[str | None, ...]:
+def _series_keys(source: Source, windows: Windows | None, group_key: str | None) -> tuple[str | None, ...]:
     """The keys of the groups and the times. Without the groups, the rows are one series."""
-    keys = (windows.group_key, windows.time_key) if windows else (None, None)
+    keys = (windows.group_key, windows.time_key) if windows else (group_key, None)
     return tuple(key and counterpart(source, key) for key in keys)
 
 

@@ -29,6 +29,7 @@ def open_table(
     manifest: Manifest,
     settings: Settings,
     id_key: str | None,
+    group_key: str | None,
     needs_labels: bool,
     keeps_gaps: bool = False,
 ) -> tuple[Examples, Column | None]:
@@ -46,6 +47,9 @@ def open_table(
     inputs = _input_bundles(first, manifest)
     labels = _label_bundles(first, manifest, settings.label_keys, needs_labels)
     series_keys = _series_bundles(first, manifest)
+    if group_key and (name := match_names([group_key], first.arrays).get(group_key)):
+        column = TableColumn(name, "category", "string")
+        series_keys["group"] = next((it for it in labels.values() if it.key == name), Bundle(name, (column,)))
     ids = []
     if id_key is not None:
         name = held_names(first, [id_key])[id_key]
@@ -56,7 +60,7 @@ def open_table(
     except InputError as error:
         if not labels or settings.label_keys or needs_labels:
             raise
-        found = open_table(sources, manifest, settings.model_copy(update={"label_keys": ()}), id_key, False)
+        found = open_table(sources, manifest, settings.model_copy(update={"label_keys": ()}), id_key, None, False)
         console.warn(f"The labels are not used. {error}")
         return found
     if conversion.left_out:

@@ -16,7 +16,7 @@ from tapetrain.data.holdout import leaks
 from tapetrain.data.holdout.assignment import LEAST_KEPT, Holdout
 from tapetrain.data.holdout.choosing import CannotSpare, Chooser
 from tapetrain.data.holdout.new_examples import NewExamples, find_new
-from tapetrain.data.holdout.survey import Survey, read_labels
+from tapetrain.data.holdout.survey import Survey, read_group_codes, read_labels
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.per_row import PerRow
@@ -52,7 +52,7 @@ def first_look(splits: Splits, check: Check, trained: Trained | None) -> Finding
     if check.quick and not (fraction or looks_for_copies):
         leaks.refuse_labels_copied_into_inputs(whole, needs.may_read_its_labels)
         return Findings()
-    survey = Survey(whole, PerRow(len(whole), check.peers), trained.stamps if trained else None)
+    survey = Survey(whole, PerRow(len(whole), check.peers), trained)
     # The inputs are measured later where some of them are about to be held out.
     reading = replace(check, quick=False, measure_inputs=check.measure_inputs and not fraction)
     statistics = reading.run({"train": whole}, {}, survey.add)["train"]
@@ -64,10 +64,10 @@ def first_look(splits: Splits, check: Check, trained: Trained | None) -> Finding
     holdout = _holdout(survey, statistics, fraction, settings, trained) if fraction else None
     parts = holdout.split(whole) if holdout else {"train": whole}
     by_split = check.of_checked(parts, statistics) if fraction else {"train": statistics}
-    findings = Findings(statistics=by_split, holdout=holdout, trained=_recorded(trained, survey, holdout))
+    findings = Findings(statistics=by_split, holdout=holdout, trained=_recorded(trained, survey, holdout, settings))
     may_be_a_forecast = (whole.windowed or not whole.table) and any(it.moments for it in statistics.labels.values())
     if holdout and needs.holds_out_by_default and may_be_a_forecast:
-        findings.trained_with_held_out = _recorded(trained, survey, None)
+        findings.trained_with_held_out = _recorded(trained, survey, None, settings)
     return findings
 
 
@@ -115,7 +115,7 @@ def _holdout(
     return holdout if settings.validation_split or len(holdout.kept_rows) >= LEAST_KEPT * len(survey.examples) else None
 
 
-def _recorded(earlier: Trained | None, survey: Survey, holdout: Holdout | None) -> Trained:
+def _recorded(earlier: Trained | None, survey: Survey, holdout: Holdout | None, settings: Settings) -> Trained:
     """Add this run's training examples, and their groups, to the earlier record."""
     examples, per_row = survey.examples, survey.per_row
     facts = [survey.contents]
@@ -123,15 +123,24 @@ def _recorded(earlier: Trained | None, survey: Survey, holdout: Holdout | None) 
         facts += [survey.with_stamps, read_labels(examples, per_row)]
         for chunk in per_row.chunks():
             facts[-1][chunk] += survey.contents[chunk]
-    if examples.groups and not examples.windowed:
-        facts.append(read_groups(examples.groups, per_row if examples.shards else PerRow(per_row.rows)))
+    if groups := None if examples.windowed else examples.groups:
+        unshared = per_row if examples.shards else PerRow(per_row.rows)
+        facts += [read_groups(groups, unshared), read_group_codes(groups, unshared)]  # A holdout looks for the first.
 
     def kept() -> Iterator[np.ndarray]:
         for chunk in per_row.chunks():
             is_kept = holdout.kept_rows.has(np.arange(chunk.start, chunk.stop)) if holdout else slice(None)
             yield from (hashes[chunk][is_kept] for hashes in facts)
 
-    return (earlier or Trained()).extended(kept(), len(facts) * per_row.rows, survey.stamps, survey.chance_share)
+    return (earlier or Trained()).extended(
+        kept(),
+        len(facts) * per_row.rows,
+        stamps=survey.stamps,
+        chance_share=survey.chance_share,
+        is_folded=survey.is_folded,
+        group_key=groups.key if groups else None,
+        by_groups=settings.group_key is not None,
+    )
 
 
 def _fewest_to_spare(examples: Examples) -> int:

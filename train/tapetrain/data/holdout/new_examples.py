@@ -12,7 +12,7 @@ from tapetrain.base.peers import ALONE, Peers
 from tapetrain.data import sharding
 from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.assignment import as_text, from_text
-from tapetrain.data.holdout.survey import are_copies, read_contents, read_labels
+from tapetrain.data.holdout.survey import are_copies, read_contents, read_group_codes, read_labels
 from tapetrain.data.holdout.trained import Trained
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.row_set import RowSet
@@ -50,14 +50,15 @@ def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers
         )
     causes = ["are copies of training examples"] if is_old.any() else []
     if examples.groups and not examples.windowed:
-        shares_a_group = _among(trained, read_groups(examples.groups, per_row), per_row) & ~is_old
+        groups = (read_group_codes if trained.is_folded else read_groups)(examples.groups, per_row)
+        shares_a_group = _among(trained, groups, per_row) & ~is_old
         if shares_a_group.any() and by_groups:
             is_old |= shares_a_group
             causes.append(f"share their {examples.groups.key!r} with training examples")
         elif shares_a_group.any():
             console.warn(
                 f"{shares_a_group.mean():.0%} of the examples in {examples.files[0].path} share their "
-                f"{examples.groups.key!r} with training examples. To score only new ones, name it in group_key. "
+                f"{examples.groups.key!r} with training examples. To score only new ones, train with it in group_key. "
                 "If the same ones come back in use, set group_key=[]."
             )
     if not (left_out := int(is_old.sum())):
@@ -69,9 +70,10 @@ def find_new(examples: Examples, trained: Trained, by_groups: bool, peers: Peers
 
 
 def _copies(examples: Examples, trained: Trained, per_row: PerRow) -> np.ndarray:
-    is_copy = _among(trained, read_contents(examples, per_row, {}), per_row)
+    is_copy = _among(trained, read_contents(examples, per_row, {}, trained.is_folded), per_row)
     if trained.stamps:
-        contents, labels = read_contents(examples, per_row, trained.stamps), read_labels(examples, per_row)
+        contents = read_contents(examples, per_row, trained.stamps, trained.is_folded)
+        labels = read_labels(examples, per_row)
         matches = _among(trained, contents, per_row) & ~is_copy
         agreeing = _among(trained, contents + labels, per_row) & matches
         if are_copies(int(matches.sum()), int(agreeing.sum()), labels[:: -(-len(labels) // 1024)]):

@@ -1,6 +1,8 @@
 """A hash of each training example, gathered during the checking pass, and what those hashes say about copies."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -8,27 +10,30 @@ import numpy as np
 
 from tapetrain.data.examples import Examples
 from tapetrain.data.holdout.overlaps import LEAST_SHARE, Beginnings
-from tapetrain.data.holdout.trained import Stamps
-from tapetrain.data.per_row import PerRow, hashes_of, mixed, occurrences
+from tapetrain.data.holdout.trained import Stamps, Trained
+from tapetrain.data.per_row import PerRow, hashes_of, hashes_of_ids, mixed, occurrences
 from tapetrain.formats.columns import Column, Share
 
 _FEW_REPEATS = 0.2  # Keeping so few examples with their copies changes no score, whatever their cause.
 _SPARSE, _CROWDED = 0.01, 0.4  # Shares of all possible inputs that occur.
 _MOST_LEVELS = 200  # A column with more different fractions is a measurement, and repeats only if it is copied.
+_QUOTES_AND_STRESS = re.compile("['\"\u2018-\u201e\u2039\u203a«»\u0301]")
 
 
 class Survey:
-    def __init__(self, examples: Examples, per_row: PerRow, stamps: Stamps | None = None) -> None:
-        """A model that is fine-tuned has settled its `stamps`."""
+    def __init__(self, examples: Examples, per_row: PerRow, trained: Trained | None = None) -> None:
+        """The record of a model that is fine-tuned has settled how examples are hashed."""
         self.examples, self.per_row = examples, per_row
-        self.stamps = _likely_stamps(examples) if stamps is None else stamps
+        self.stamps = trained.stamps if trained else _likely_stamps(examples)
+        self.is_folded = trained.is_folded if trained else True
         self.contents = per_row.zeros(np.uint64)  # Of the inputs, without the stamps.
         self.with_stamps = per_row.zeros(np.uint64) if self.stamps else self.contents
-        self._may_drop_stamps = stamps is None and not _has_pictures(examples)
+        self._may_drop_stamps = trained is None and not _has_pictures(examples)
         self.beginnings = Beginnings.of(examples, per_row)
 
     def add(self, name: str, start: int, chunk: np.ndarray) -> None:
         """Take in some examples of one input."""
+        chunk = _folded(self.examples.inputs[name], chunk) if self.is_folded else chunk
         rows, hashes = slice(start, start + len(chunk)), _content(self.examples, name, chunk, self.stamps)
         self.contents[rows] += hashes
         if self.stamps:
@@ -98,7 +103,8 @@ class Survey:
             return 0.0
         hashes = np.zeros(len(rows), np.uint64)
         for name, column in examples.inputs.items():
-            hashes += _content(examples, name, random.permuted(examples.take(column, rows), axis=0), self.stamps)
+            values = random.permuted(examples.take(column, rows), axis=0)
+            hashes += _content(examples, name, _folded(column, values) if self.is_folded else values, self.stamps)
         return float(np.mean(occurrences(hashes, self.chunks()) > 0))
 
     @cached_property
@@ -120,12 +126,13 @@ def are_copies(matches: int, with_the_same_label: int, labels: np.ndarray) -> bo
     return bool(matches - with_the_same_label <= 0.1 * matches * (1 - _chance_of_a_match(labels[:, None])))
 
 
-def read_contents(examples: Examples, per_row: PerRow, stamps: Stamps) -> np.ndarray:
+def read_contents(examples: Examples, per_row: PerRow, stamps: Stamps, is_folded: bool) -> np.ndarray:
     """A hash of each example's inputs, as a survey takes it."""
     contents = per_row.zeros(np.uint64)
     for name, column in examples.inputs.items():
         for start, chunk in column.scan_share(Share()):
-            contents[start : start + len(chunk)] += _content(examples, name, chunk, stamps)
+            values = _folded(column, chunk) if is_folded else chunk
+            contents[start : start + len(chunk)] += _content(examples, name, values, stamps)
     return per_row.added_up(contents)
 
 
@@ -136,6 +143,28 @@ def read_labels(examples: Examples, per_row: PerRow) -> np.ndarray:
         for start, chunk in column.scan_share(Share()):
             labels[start : start + len(chunk)] += hashes_of(chunk)
     return per_row.added_up(labels) if examples.shards else labels
+
+
+def read_group_codes(column: Column, per_row: PerRow) -> np.ndarray:
+    """A hash of each example's group, in which 0012 is 12. An export can then match codes without holding any."""
+
+    def hashes(ids: np.ndarray) -> np.ndarray:
+        is_text = ids.dtype.kind == "S"
+        return hashes_of_ids(np.where(np.strings.isdigit(ids), np.strings.zfill(ids, 20), ids) if is_text else ids)
+
+    chunks = column.scan_share(Share())
+    return per_row.collected(((start, hashes(chunk.reshape(-1))) for start, chunk in chunks), np.uint64)
+
+
+def _folded(column: Column, cells: np.ndarray) -> np.ndarray:
+    """Spell alike the cells that a built-in model reads alike. The conversion has seen to outer spaces and to codes."""
+    if cells.dtype.kind != "S" or not column.table_columns:
+        return cells
+    if column.table_columns[0].type == "category":
+        return np.frombuffer(cells.tobytes().lower(), cells.dtype).reshape(cells.shape)
+    texts = (unicodedata.normalize("NFKD", cell.decode(errors="replace")) for cell in cells.ravel().tolist())
+    words = (_QUOTES_AND_STRESS.sub("", text).upper().casefold().split() for text in texts)
+    return np.array([" ".join(of_text).encode() for of_text in words]).reshape(cells.shape)
 
 
 def _content(examples: Examples, name: str, chunk: np.ndarray, stamps: Stamps) -> np.ndarray:
@@ -176,7 +205,7 @@ def _could_be_ids(values: np.ndarray) -> bool:
 
 
 def _chance_of_equal_inputs(examples: Examples, rows: np.ndarray, stamps: Stamps) -> float:
-    inputs = (_without(examples.take(column, rows), stamps.get(name)) for name, column in examples.inputs.items())
+    inputs = (_without(_folded(it, examples.take(it, rows)), stamps.get(name)) for name, it in examples.inputs.items())
     return math.prod(_chance_of_a_match(values.reshape(len(values), -1)) for values in inputs)
 
 

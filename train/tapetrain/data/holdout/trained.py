@@ -7,6 +7,7 @@ example in a million for a trained one after a million examples, and one in 500 
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -62,11 +63,15 @@ class Trained(BaseModel):
     coarse: HashSet = HashSet()  # Shorter hashes. They keep examples out of a holdout, but prove no copy.
     stamps: Stamps = {}
     chance_share: float = 0.0  # The share of new examples that equal a training example by chance.
+    is_folded: bool = False  # Whether the hashes ignore letter case. Older records have cells as they were written.
+    group_key: str | None = None  # Of the groups among the hashes,
+    by_groups: bool = False  # and whether the user named it.
 
     def may_have(self, hashes: np.ndarray) -> np.ndarray:
         return self.hashes.has(hashes) | self.coarse.has(hashes)
 
-    def extended(self, chunks: Iterable[np.ndarray], most: int, stamps: Stamps, chance_share: float) -> "Trained":
+    def extended(self, chunks: Iterable[np.ndarray], most: int, **facts: Any) -> "Trained":
+        """`facts` are the other fields."""
         values = chain([self.hashes.values], (top_bits(chunk, BITS) for chunk in chunks))
         hashes = HashSet.of(values, self.hashes.count + most)
-        return Trained(hashes=hashes, coarse=self.coarse, stamps=stamps, chance_share=chance_share)
+        return Trained(hashes=hashes, coarse=self.coarse, **facts)
