@@ -4,6 +4,7 @@ import bz2
 import datetime
 import decimal
 import gzip
+import json
 import lzma
 import uuid
 import zipfile
@@ -184,3 +185,38 @@ def test_a_stray_quote_past_the_first_lines_is_refused(separator, monkeypatch):
 def test_a_cell_of_several_lines_is_no_stray_quote(separator):
     frame = pd.DataFrame({"address": [f"{row}, High Street\nLeeds, UK" for row in range(30)], "label": [0, 1] * 15})
     assert read(written(frame.to_csv(index=False, sep=separator)))["address"] == frame.address.tolist()
+
+
+@pytest.mark.parametrize("name", ["more.txt", "more"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_table_in_another_encoding_stops_the_job(name, encoding):
+    written(CSV, "data/a.csv")
+    written(FRAME.to_csv(sep="\t").encode(encoding), f"data/{name}")
+    with pytest.raises(InputError, match=f"{name} (looks like data|is not text in the encoding UTF-8)"):
+        read("data")
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "values"])
+@pytest.mark.parametrize(("rows", "indent"), [(3, 0), (40, 2), (5000, 0)])
+def test_a_table_in_any_json_that_pandas_writes_stops_the_job(orient, rows, indent):
+    written(CSV, "data/a.csv")
+    written(customers(rows).to_json(orient=orient, indent=indent, date_format="iso"), "data/more.json")
+    with pytest.raises(InputError, match=r"more\.json is a .*lines=True"):
+        read("data")
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"version": 2, "source": "crm"},
+        {"mean": [1.5] * 30, "spread": [2.5] * 30},
+        {"id2label": {"0": "no", "1": "yes"}, "label2id": {"no": 0, "yes": 1}},
+        {"train": {"rows": 30}, "test": {"rows": 10}},
+        {"type": "struct", "fields": [{"name": "plan"}]},
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_settings_in_json_are_no_data(notes, indent):
+    written(CSV, "data/a.csv")
+    written(json.dumps(notes, indent=indent), "data/notes.json")
+    assert read("data") == read(FRAME)

@@ -19,6 +19,8 @@ from tapetrain.storage.file import File
 from tapetrain.storage.local import LocalFile
 from tapetrain.storage.spans import MOST_THREADS, in_threads
 
+_MOST_BYTES_OF_SETTINGS = 4096
+
 
 def find_sources(channel: Channel, may_be_empty: bool = False) -> list[Source]:
     """Read the headers of a channel's files, in natural name order."""
@@ -91,7 +93,20 @@ def _sources_in(folder: Path | str, entries: Entries) -> list[Source]:
 
     with console.progress("Reading headers", len(groups), "files") as progress:
         sources = list(filter(None, in_threads(read_headers, list(groups), threads)))
-    return _without_notes(sources) if has_arrays else sources
+    return _without_notes(sources) if has_arrays else _without_settings(sources)
+
+
+def _without_settings(tables: list[Source]) -> list[Source]:
+    """A small .json file that shares no column with the others holds settings, though it reads as a row."""
+    files = ((it, it.table.file) for it in tables if it.table and str(it.path).lower().endswith(".json"))
+    small = {it.path for it, file in files if file and file.size < _MOST_BYTES_OF_SETTINGS}
+    columns = {name.casefold() for it in tables if it.path not in small for name in it.arrays}
+    settings = [
+        it.path for it in tables if columns and columns.isdisjoint(map(str.casefold, it.arrays)) and it.path in small
+    ]
+    if settings:
+        console.warn(f"{console.some(map(str, settings))} is passed over, since it has no column of the other files.")
+    return [it for it in tables if it.path not in settings]
 
 
 def _without_notes(sources: list[Source]) -> list[Source]:

@@ -43,6 +43,8 @@ DATA_FILES = ".npz, .npy, .csv, .tsv, .jsonl or .parquet"
 _HEAD_BYTES = 2**18
 _AS_CSV = 'Save its sheet as "CSV UTF-8" in your spreadsheet program'
 _AS_PARQUET = "Save it as Parquet, as with pandas's to_parquet"
+_AS_LINES = "Save a record on each line, as with pandas's to_json(orient='records', lines=True)"
+_MOST_NOTES = 100  # Settings and statistics seldom have longer lists.
 _UNREAD = {
     rb"\xd0\xcf\x11\xe0": f"a spreadsheet. {_AS_CSV}",
     rb"ORC[^ -~]": f"an ORC file. {_AS_PARQUET}",
@@ -74,9 +76,13 @@ def suffix_by_content(file: File) -> str | None:
     head = b""
     if not unread:
         with compression.decompressed(file) as stream:
-            head = stream.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
-    if re.match(rb"\[\s*\{", head):
-        unread = "a JSON list. Save a record on each line, as with pandas's to_json(orient='records', lines=True)"
+            head = stream.read(_HEAD_BYTES)
+        is_whole = len(head) < _HEAD_BYTES
+        head = head.decode(json.detect_encoding(head), "replace").encode()  # It may be UTF-16.
+        if re.match(rb"\s*\[\s*[\[{]", head):
+            unread = f"a JSON list. {_AS_LINES}"
+        elif _is_a_table_in_one_object(head.lstrip(), is_whole):
+            unread = f"a table in one JSON object. {_AS_LINES}"
     if unread:
         raise InputError(f"{file.path} is {unread}, or move it away.")
     return _suffix_of_text(head)
@@ -86,6 +92,26 @@ def _zipped_names(file: File) -> list[str]:
     with suppress(zipfile.BadZipFile, ValueError), file.open() as stream, zipfile.ZipFile(stream) as archive:
         return compression.files_in(archive)
     return []
+
+
+def _is_a_table_in_one_object(head: bytes, is_whole: bool) -> bool:
+    """Whether it holds rows under "data", or else columns or rows of one length, as pandas's to_json writes them."""
+    if not head.startswith(b"{"):
+        return False
+    try:
+        content, end = json.JSONDecoder().raw_decode(text := head.decode())
+    except (ValueError, RecursionError):
+        return not is_whole  # It is too long to be notes.
+    if text[end:].strip():  # JSON Lines.
+        return False
+    if isinstance(rows := content.get("data"), list) and rows and isinstance(rows[0], list | dict):
+        return True
+    parts = list(content.values())
+    if len(parts) < 2 or not all(isinstance(part, list | dict) and len(part) == len(parts[0]) for part in parts):
+        return False
+    are_alike = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
+    has_row_numbers = are_alike and any("".join(keys).isdecimal() for keys in (content, parts[0]))
+    return has_row_numbers or max(len(parts), len(parts[0])) >= _MOST_NOTES
 
 
 def _suffix_of_text(head: bytes) -> str | None:
