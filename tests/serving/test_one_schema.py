@@ -234,3 +234,68 @@ def test_columns_that_are_unlike_the_training_data_are_named(run, model, capsys,
     for now[0], line in enumerate(Path("odd.csv").read_bytes().splitlines()[1:150]):
         respond([Invocation(line, CSV, JSON, False)])
     assert capsys.readouterr().err.count("unlike the training data") == 2  # After 20 rows, and a minute and 20 later.
+
+
+def trained_on(data):
+    fit("mlp", data if isinstance(data, str) else written(data.to_csv(index=False)), model_units=4)
+    manifest = Manifest.read(version := find_version(Path("out")))
+    return manifest, Served(version, manifest.inputs), None
+
+
+def reviews():
+    random, words = np.random.default_rng(0), ["well", "the", "item", "was", "good", "bad", "1"]
+    texts = [" ".join(random.choice(words, 5)) for _ in range(100)]
+    return pd.DataFrame({"text": texts, "y": ["good", "bad"] * 50})
+
+
+@pytest.mark.parametrize("label_first", [False, True])
+def test_a_line_of_text_is_read_whole_whatever_its_neighbours(label_first):
+    model = trained_on(reviews()[["y", "text"] if label_first else ["text", "y"]])
+    whole = ["well, the item was good", "well,the item", "good, bad", "well, the item, was bad", "the item"]
+    labelled = {"was bad": "was bad", '"well, bad\nitem"': "well, bad\nitem"}
+    texts = dict(zip(whole, whole, strict=True)) | {'"the item,good"': "the item,good"}
+    texts |= {f"good,{cell}" if label_first else f"{cell},good": text for cell, text in labelled.items()}
+    lines, expected = list(texts), asked(model, [{"text": text} for text in texts.values()])
+    assert len(set(expected)) == len(lines)
+    for some in (slice(None), slice(2), slice(-2, None), *(slice(at, at + 1) for at in range(len(lines)))):
+        body = "\n".join(lines[some]) + "\n\n"
+        for answers in (asked(model, body, CSV), predicted(model, written(body))):
+            np.testing.assert_allclose(answers, expected[some], atol=1e-6)
+    assert len(asked(model, "well, the item\n\nwas bad\n", CSV)) == 3
+
+
+def test_beside_other_inputs_a_text_that_would_be_cut_is_refused():
+    model = trained_on(reviews().assign(stars=np.arange(100) % 5)[["stars", "text", "y"]])
+    assert "'the item' where the label would be" in asked(model, "3,well, the item\n", CSV)
+    expected = asked(model, [{"stars": 3, "text": "well, the item"}])
+    for line in ('3,"well, the item"', '3,"well, the item",bad'):
+        np.testing.assert_allclose(asked(model, line, CSV), expected, atol=1e-6)
+
+
+def test_a_percentage_without_its_sign_is_refused():
+    model = trained_on(written("rate,y\n" + "".join(f"{rate}%,{rate / 7}\n" for rate in range(100))))
+    expected = model[1]({"numbers": np.float32([[0.4], [0.4], [0.99], [1.5], [np.nan]])})["y"].ravel()
+    np.testing.assert_allclose(asked(model, [{"rate": it} for it in ("40%", 0.4, 0.99, "150%", None)]), expected, 1e-5)
+    for answer in (asked(model, [{"rate": 40}]), asked(model, "40\n", CSV)):
+        assert "'rate', which has no % sign" in answer
+    with pytest.raises(InputError, match="'rate', which has no % sign"):
+        predicted(model, pd.DataFrame({"rate": [0.4, 40]}))
+
+
+def test_rows_with_no_header_need_not_hold_the_index_that_pandas_saved():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=["y", "a", "b"]).sample(
+        frac=1, random_state=0
+    )
+    frame.to_parquet("train.parquet")
+    model = trained_on("train.parquet")
+    np.testing.assert_allclose(asked(model, "9,1,2\n", CSV), asked(model, [{"a": 1, "b": 2}]))
+    assert "index" not in asked(model, "1\n", CSV)
+
+
+def test_fine_tuning_names_a_column_with_new_categories(run, capsys):
+    usual = pd.read_csv(run / "train.csv", sep=";", dtype=str)[:200]
+    for frame, count in ((usual, 0), (usual.assign(town=["Genf"] * 80 + ["Bern"] * 120), 1)):
+        started(str(run), written(frame.to_csv(sep=";", index=False)), validation_split=0)
+        said = capsys.readouterr().err
+        assert said.count("unlike") == said.count("'town' is an unseen category in 40%") == count
+    assert "train a new one" in said

@@ -23,6 +23,7 @@ from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.model_sources import model_source
 from tapetrain.report.tracking import Tracker
+from tapetrain.serving.drift import warn_before_fine_tuning
 from tapetrain.settings import Settings
 
 if TYPE_CHECKING:
@@ -116,6 +117,8 @@ def prepare(
         del opened  # It holds the columns as they were before staging.
         if not start.checkpoint:
             choices |= source.choose_settings(data, settings)
+        if needs.inputs and not start.checkpoint:
+            warn_before_fine_tuning(data)
         with holding_the_model(), console.progress("Building the model"):
             # TensorFlow takes seconds to import, so mistakes in the settings and the data are found first.
             from tapetrain.assembly import Assembly

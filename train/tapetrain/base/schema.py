@@ -32,6 +32,7 @@ class TableColumn:
     # These two settle what 1.250 and 1,250 are. There is no mark if training had only whole numbers.
     decimal_mark: str | None = field(default=None, compare=False)
     groups_thousands: bool = field(default=False, compare=False)
+    is_percent: bool = field(default=False, compare=False)  # Whether training had cells such as 12%.
     span: tuple[float, float] | None = field(default=None, compare=False)  # The least and the greatest value.
     vocabulary: tuple[str, ...] = field(default=(), compare=False)  # The categories that occurred more than once.
     missing: float | None = field(default=None, compare=False)  # The share of missing values.
@@ -59,18 +60,25 @@ class TableLayout:
     separator: str = ","
     has_header: bool = True
     pictures: tuple[str, ...] = ()  # The inputs that are paths of pictures.
+    texts: tuple[str, ...] = ()  # Only for rows that need no labels: the inputs that are text,
+    classes: tuple[str, ...] = ()  # and the classes of all heads, in lower case.
 
     def advice(self) -> str:
         """What to do about rows that have no header, and none of the widths."""
         if not self.columns:
             return f"Add a header with the columns {some(self.inputs, 30)}."
-        widths = " or ".join(f"{width:,}" for width in sorted(self.by_width))
-        return f"Add a header, or give {widths} columns in the order of the training data: {some(self.columns, 30)}."
+        widths, columns = (
+            " or ".join(f"{width:,}" for width in sorted(self.by_width)),
+            self.by_width[max(self.by_width)],
+        )
+        return f"Add a header, or give {widths} columns in the order of the training data: {some(columns, 30)}."
 
     @cached_property
     def by_width(self) -> dict[int, list[str]]:
         """The columns that such a row may hold: all of them, all but the labels, or only the inputs."""
-        only_inputs = [name for name in self.columns if name in self.inputs]
+        # The index that pandas saves in a Parquet file is no column to its user.
+        columns = [name for name in self.columns if name in self.inputs or not name.startswith("__index_level_")]
+        only_inputs = [name for name in columns if name in self.inputs]
         labels = {column.name for column in self.labels}.difference(self.inputs)
-        without_labels = [name for name in self.columns if name not in labels]
-        return {len(names): names for names in (only_inputs, without_labels, list(self.columns)) if names}
+        without_labels = [name for name in columns if name not in labels]
+        return {len(names): names for names in (only_inputs, without_labels, columns) if names}

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tapetrain.base import console
 from tapetrain.base.inputs import Input
 from tapetrain.base.schema import TableColumn
+from tapetrain.data.prepared import Data
 from tapetrain.metrics.sums import Arrays
 
 _SPANS_AWAY = 3  # A value is far out of range beyond this many times the training values' width.
@@ -37,14 +39,14 @@ class Drift:
             self._missing[column.name] += count * is_missing.mean()
             self._strange[column.name] += count * is_strange.mean()
 
-    def finish(self, fewest_rows: int) -> str | None:
+    def finish(self, fewest_rows: int, most_strange: float = 0.5) -> str | None:
         """Name the columns that drift, and begin to count anew. Too few rows tell nothing."""
         rows, notes = self._rows, []
         for *_, column in self._columns if rows >= fewest_rows else ():
             missing, strange = self._missing[column.name] / rows, self._strange[column.name] / rows
             if _is_unusual(missing, column.missing):
                 notes.append(f"{column.name!r} is missing in {missing:.0%} of the rows, against {column.missing:.0%}")
-            elif missing < 1 and _is_unusual(strange / (1 - missing), column.rare):
+            elif missing < 1 and _is_unusual(strange / (1 - missing), column.rare, most_strange):
                 what = "an unseen category" if column.type == "category" else "far out of its range"
                 notes.append(f"{column.name!r} is {what} in {strange:.0%} of the rows")
         self._rows, self._missing, self._strange = 0.0, Counter(), Counter()
@@ -63,9 +65,19 @@ class Drift:
         return np.isnan(values), (values < low - margin) | (values > high + margin)
 
 
-def _is_unusual(share: float, in_training: float | None) -> bool:
-    """Whether the share lies more than halfway from that of training to all rows."""
-    return share > 0.5 + (in_training or 0) / 2
+def warn_before_fine_tuning(data: Data) -> None:
+    """A model keeps its vocabularies and its scales, so even a tenth of the rows outside them is a loss."""
+    if not (drift := Drift(data.inputs)).has_columns:
+        return
+    train, rows = data.train, data.train.random_rows()
+    drift.add({name: train.take(column, rows) for name, column in train.inputs.items() if column.table_columns})
+    if warning := drift.finish(fewest_rows=20, most_strange=0.1):
+        console.warn(f"{warning} A fine-tuned model keeps its categories and scales. To learn these, train a new one.")
+
+
+def _is_unusual(share: float, in_training: float | None, part: float = 0.5) -> bool:
+    """Whether the share lies more than this part of the way from that of training to all rows."""
+    return share > part + (1 - part) * (in_training or 0)
 
 
 def _folded(word: str | bytes) -> bytes:

@@ -39,7 +39,7 @@ def open_table(
     """
     if settings.input_keys:
         raise InputError("A table's columns are matched by name, so --input-keys cannot apply. Leave it out.")
-    if layout := manifest.layout:
+    if layout := manifest.layout if needs_labels else manifest.layout_to_answer:
         takes_gaps = all(it.missing or it.dtype == "string" for it in manifest.inputs.values())
         keeps_empty_rows = takes_gaps and not (needs_labels or manifest.windows)
         sources = [laid_out(source, layout, keeps_empty_rows) for source in sources]

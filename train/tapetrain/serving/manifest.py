@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -76,6 +77,15 @@ class Manifest(BaseModel):
         """The inputs that are read from the data. A forecast's calendar is made from its times instead."""
         made = self.windows.calendar_input if self.windows else None
         return {name: described for name, described in self.inputs.items() if name != made}
+
+    @cached_property
+    def layout_to_answer(self) -> TableLayout | None:
+        """The layout, with what it takes to tell a label from the rest of a text in a row with no header."""
+        if not self.layout:
+            return None
+        texts = tuple(column.name for it in self.inputs.values() for column in it.columns if column.type == "text")
+        classes = tuple(str(label).lower() for head in self.heads.values() for label in head.classes)
+        return replace(self.layout, texts=texts, classes=classes)
 
     def note_columns(self, train: Examples) -> None:
         """Keep what finding the columns of other data will need."""

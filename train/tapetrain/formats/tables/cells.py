@@ -30,7 +30,17 @@ def values_of(column: TableColumn, cells: pa.Array, file_mark: str | None = ".")
         values = as_numbers(cells, column, file_mark).astype("float32" if column.dtype == "float32" else "float64")
     if (infinite := np.isinf(values)).any():
         raise BadCell(int(infinite.argmax()), "which is infinite or too large. Replace it, or leave the cell empty")
+    if column.is_percent and column.span:
+        _refuse_bare_percentages(values, cells, column.span)
     return values
+
+
+def _refuse_bare_percentages(values: np.ndarray, cells: pa.Array, span: tuple[float, float]) -> None:
+    """Refuse a number such as 40 that is nearer to the training values as 40% than as it stands."""
+    as_it_stands, as_percent = (np.abs(it - np.clip(it, *span)) for it in (values, values / 100))
+    has_sign = pc.match_substring(as_text(cells), "%").fill_null(False).to_numpy(zero_copy_only=False)
+    if (is_bare := (as_percent < as_it_stands) & ~has_sign).any():
+        raise BadCell(int(is_bare.argmax()), "which has no % sign, as the training data had. Write 12% as 12% or 0.12")
 
 
 def as_numbers(cells: pa.Array, column: TableColumn, file_mark: str | None = ".") -> np.ndarray:

@@ -69,6 +69,7 @@ def find_types(
             typed = _with_spelling(typed, samples[name], present[name], given.get(name))
         if typed.column.type == "number":
             typed.column = replace(typed.column, decimal_mark=marks[name].decimal, groups_thousands=marks[name].groups)
+            typed.column = replace(typed.column, is_percent=bool(pc.ends_with(present[name], "%").true_count))
         is_exact = any(source.table and source.table.has_exact_labels for source in sources)
         found[name] = typed.model_copy(update={"missing": shares[name], "is_stated": name in given or is_exact})
     return found

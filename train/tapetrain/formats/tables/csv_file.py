@@ -20,8 +20,8 @@ import pyarrow.csv as arrow_csv
 from tapetrain.base.errors import InputError, first_line
 from tapetrain.base.schema import TableLayout
 from tapetrain.formats.compression import decompressed
-from tapetrain.formats.tables.csv_layout import decimal_marks, find_layout, has_stray_quotes, reader_of
-from tapetrain.formats.tables.table import MAX_CELL_BYTES, EmptyTable, Table
+from tapetrain.formats.tables.csv_layout import decimal_marks, find_layout, has_stray_quotes, reader_of, text_in
+from tapetrain.formats.tables.table import MAX_CELL_BYTES, EmptyTable, Table, rows_at_once
 from tapetrain.storage.file import File
 
 _HEAD_BYTES = 2**19
@@ -40,6 +40,7 @@ class CsvTable(Table):
             raise EmptyTable(f"{file.path} is empty. Save a header and at least one row, or move it away.")
         super().__init__(file.path, layout.names, file)
         self.separator, self.has_header, self._layout = layout.separator, layout.has_header, layout
+        self._prose = expected if layout.is_prose else None
         self._quotes = not has_stray_quotes(body, layout.separator)
         above = "".join(islice(io.StringIO(body, newline=""), layout.lines_before))
         self._start = len(text.encode()) - len(body.encode()) + len(above.encode())
@@ -95,6 +96,11 @@ class CsvTable(Table):
         """Give each batch, and whether the file has had a quote so far."""
         if not self._has_rows:
             return
+        if self._prose:
+            texts = self._texts(self._prose)
+            while some := list(islice(texts, rows_at_once(1))):
+                yield pa.record_batch({"0": some}), True
+            return
         width = len(self._layout.names)
         numbers = [str(place) for place in range(width)]
         block_bytes = min(max(width * _BLOCK_BYTES_PER_COLUMN, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
@@ -115,6 +121,18 @@ class CsvTable(Table):
                 with _reading(feed := _Feed(stream, self._keeps_empty_lines), options) as reader:
                     yield from ((batch, feed.has_quotes) for batch in reader)
             except pa.ArrowInvalid as error:
+                raise self._explained(error) from None
+
+    def _texts(self, expected: TableLayout) -> Iterator[str]:
+        """Each row's text. Arrow cannot read rows of several widths."""
+        with self._reader() as reader:
+            empty_lines = 0  # They count only if more follows.
+            try:
+                for cells in reader:
+                    if cells:
+                        yield from [""] * empty_lines + [text_in(cells, expected)]
+                    empty_lines = 0 if cells else empty_lines + self._keeps_empty_lines
+            except csv.Error as error:
                 raise self._explained(error) from None
 
     @property
@@ -182,7 +200,7 @@ class CsvTable(Table):
             return self._not_utf_8()
         width, separator, line = len(self._layout.names), self.separator, self._layout.lines_before
         for line, cells in self._numbered_rows():
-            if len(cells) != width:
+            if len(cells) != width and not self._prose:
                 return InputError(
                     f"Line {line:,} of {self.path} has {len(cells):,} cells, but the table has {width:,} columns: "
                     f"{separator.join(cells)[:80]!r}. Mend or delete that line. A cell that holds {separator!r} or a "

@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tapetrain.base.console import some
+from tapetrain.base.errors import InputError
 from tapetrain.base.names import serving_name
 from tapetrain.base.schema import TableLayout
 from tapetrain.formats.tables import dates
@@ -32,17 +34,19 @@ class Layout(NamedTuple):
     names: list[str]
     has_header: bool
     lines_before: int  # The lines above the first row of data.
+    is_prose: bool = False  # If so, each row is one text, which may hold the separator.
 
 
 class _Row(NamedTuple):
     cells: list[str]
     lines_before: int
     last_line: int
+    as_written: list[str]
 
 
 def find_layout(head: str, is_whole: bool, expected: TableLayout | None = None) -> Layout | None:
     """`head` is the start of the file, or all of it. Give None if it has no row."""
-    if expected and (layout := _as_in_training(head, expected)):
+    if expected and (layout := _as_in_training(head, is_whole, expected)):
         return layout
     by_separator = {separator: _rows(head, separator, is_whole) for separator in _SEPARATORS}
     separator = max(_SEPARATORS, key=lambda separator: _agreement(by_separator[separator]))
@@ -66,7 +70,7 @@ def find_layout(head: str, is_whole: bool, expected: TableLayout | None = None) 
     return Layout(separator, [str(place) for place in range(width)], False, rows[0].lines_before)
 
 
-def _as_in_training(head: str, expected: TableLayout) -> Layout | None:
+def _as_in_training(head: str, is_whole: bool, expected: TableLayout) -> Layout | None:
     """Find the training data's header. Without one, the number of cells tells which columns the rows hold."""
     separators = list(dict.fromkeys([expected.separator, *(mark for mark in _SEPARATORS if mark in head)]))
     wanted = [*expected.columns, *expected.inputs]
@@ -80,11 +84,47 @@ def _as_in_training(head: str, expected: TableLayout) -> Layout | None:
                 return _with_header(head, separator, row)
             if words and not row.lines_before and not any(map(_is_a_value, row.cells)):
                 return None  # A header that lacks some columns.
+    if expected.texts and len(expected.inputs) == 1:
+        rows = [row.as_written for row in _rows(head, expected.separator, is_whole)]
+        if len(set(map(len, rows))) > 1 or any(_is_one_text(cells, expected) for cells in rows):
+            return Layout(expected.separator, list(expected.texts), False, 0, is_prose=True)
     for separator in separators:
         first = next((cells for cells in reader_of(head, separator, quotes=True) if cells), [""])
         if names := expected.by_width.get(len(first)):
+            for row in _rows(head, separator, is_whole) if expected.texts else ():
+                if len(row.cells) == len(names) and (word := _false_label(names, row.cells, expected)):
+                    raise InputError(
+                        f"Line {row.lines_before + 1:,} has no header above it, and {word[:80]!r} where the label "
+                        f"would be. If that is part of {some(expected.texts)}, put quotes around the text."
+                    )
             return Layout(separator, names, False, 0)
     return None
+
+
+def text_in(cells: list[str], expected: TableLayout) -> str:
+    """The only input of a model of text, in a row with no header. No other row has a say."""
+    if _is_one_text(cells, expected):
+        return expected.separator.join(cells)
+    return cells[expected.by_width[len(cells)].index(expected.texts[0])]
+
+
+def _is_one_text(cells: list[str], expected: TableLayout) -> bool:
+    """Whether the row's separators are the text's own punctuation, and set no label or id apart."""
+    names = expected.by_width.get(len(cells))
+    if not names or len(cells) == 1 or _false_label(names, cells, expected):
+        return True
+    others = [cell.strip() for name, cell in zip(names, cells, strict=True) if name not in expected.texts]
+    # People put a space after a comma, and programs do not.
+    return any(cell.startswith(" ") for cell in cells[1:]) and not any(map(_is_a_value, others))
+
+
+def _false_label(names: list[str], cells: list[str], expected: TableLayout) -> str | None:
+    """A cell in a label's place that is no class and no number."""
+    labels = {column.name for column in expected.labels}.difference(expected.inputs)
+    words = (cell.strip() for name, cell in zip(names, cells, strict=True) if name in labels)
+    return next(
+        (it for it in words if not (it in NO_NUMBER or it.lower() in expected.classes or _is_a_value(it))), None
+    )
 
 
 def _with_header(head: str, separator: str, header: _Row) -> Layout | None:
@@ -130,8 +170,8 @@ def _rows(head: str, separator: str, is_whole: bool = True, most: int = _MOST_RO
     reader, rows, line = reader_of(head, separator, quotes=not has_stray_quotes(head, separator)), [], 0
     try:
         for cells in islice(reader, most):
-            if any(cells := [cell.strip() for cell in cells]):
-                rows.append(_Row(cells, line, reader.line_num))
+            if any(trimmed := [cell.strip() for cell in cells]):
+                rows.append(_Row(trimmed, line, reader.line_num, cells))
             line = reader.line_num
     except csv.Error:  # A huge cell. The reader of the whole file will name it.
         return rows

@@ -179,7 +179,7 @@ def _without_gaps(column: TableColumn, cells: list[Any], described: Input) -> np
 
 
 def _converted(column: TableColumn, cells: list[Any]) -> np.ndarray:
-    if column.type == "number" and set(map(type, cells)) <= _NUMBERS:  # These need no reading.
+    if column.type == "number" and not column.is_percent and set(map(type, cells)) <= _NUMBERS:  # No need to read.
         numbers = np.array([cell if cell is None or abs(cell) < 3.4e38 else np.nan for cell in cells], column.dtype)
         if np.count_nonzero(np.isnan(numbers)) == cells.count(None):
             return numbers

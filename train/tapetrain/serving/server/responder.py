@@ -69,7 +69,9 @@ class Responder:
         for number, invocation in enumerate(invocations):
             with _replying_to_errors(replies, number):
                 series = self.manifest if self.manifest.windows else None
-                questions[number] = self._within_limit(decode(invocation, self._inputs, self.manifest.layout, series))
+                questions[number] = self._within_limit(
+                    decode(invocation, self._inputs, self.manifest.layout_to_answer, series)
+                )
                 self._watch_for_drift(questions[number].arrays)
         for group in self._groups(questions):
             merged = self._in_one_call([questions[number].arrays for number in group])
