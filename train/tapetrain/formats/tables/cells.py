@@ -40,7 +40,7 @@ def _refuse_bare_percentages(values: np.ndarray, cells: pa.Array, span: tuple[fl
     as_it_stands, as_percent = (np.abs(it - np.clip(it, *span)) for it in (values, values / 100))
     has_sign = pc.match_substring(as_text(cells), "%").fill_null(False).to_numpy(zero_copy_only=False)
     if (is_bare := (as_percent < as_it_stands) & ~has_sign).any():
-        raise BadCell(int(is_bare.argmax()), "which has no % sign, as the training data had. Write 12% as 12% or 0.12")
+        raise BadCell(int(is_bare.argmax()), "which has no % sign, unlike the training data. Write 12% or 0.12, not 12")
 
 
 def as_numbers(cells: pa.Array, column: TableColumn, file_mark: str | None = ".") -> np.ndarray:
