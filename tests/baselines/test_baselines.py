@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn import linear_model, metrics
@@ -213,3 +214,10 @@ def test_balanced_class_weights_leave_the_baselines_of_a_regression_head_alone()
     plain = fit_baselines(data, heads, {}, ALONE)
     balanced = fit_baselines(data, heads, dict.fromkeys(heads, "balanced"), ALONE)
     np.testing.assert_array_equal(balanced["size"]["linear"].bias, plain["size"]["linear"].bias)
+
+
+def test_the_linear_baseline_reads_a_category_in_any_letter_case():
+    rows = pd.DataFrame({"city": ["Ulm", "Graz"] * 50, "noise": np.arange(100.0) % 7, "y": [0, 1] * 50})
+    rows.to_csv("train.csv", index=False)
+    rows.assign(city=rows.city.str.upper(), noise=rows.noise + 0.5).to_csv("test.csv", index=False)
+    assert fit("mlp", "train.csv", test="test.csv")["baselines"]["test"]["y"]["scores"]["linear"]["accuracy"] == 1

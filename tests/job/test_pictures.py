@@ -249,6 +249,13 @@ def test_a_backbones_many_features_do_not_drown_the_other_columns():
     assert fit(None, "train/rows.csv", **job)["final"]["test_rmse"] < 14  # The noise is 10.
 
 
+def test_a_header_with_other_names_is_not_taken_for_a_picture():
+    photos("photos", 6)[["file", "kind"]].to_csv("rows.csv", index=False)
+    fit(None, "photos", **SMALL)
+    with pytest.raises(InputError, match=r"'image'.*'file'"):
+        tapetrain.predict("out", "rows.csv")
+
+
 def test_splits_inside_the_classes_are_refused():
     photos("photos", 8, classes=("red/train", "red/test", "green/train"))
     with pytest.raises(InputError, match="photos/red holds splits"):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import tapetrain
 from support import ROOT, command, started
 from table_support import customers
 from tapetrain.serving.manifest import Manifest, find_version
@@ -56,7 +57,7 @@ def test_fine_tuning_holds_out_nothing_that_the_stored_model_was_trained_on():
     assert np.sum(rows < len(old)) <= 24  # The first run held out so many. By chance it would be 60.
 
 
-@pytest.mark.parametrize("name", ["visits", "known-inputs", "pictures"])
+@pytest.mark.parametrize("name", ["visits", "known-inputs", "pictures", "notes"])
 def test_format_3_answers_as_under_its_release(name):
     folder = STORED / f"model-v3-{name}"
     (new,) = folder.glob("new*")
@@ -70,3 +71,12 @@ def test_the_second_record_of_trained_examples_still_knows_them(capsys):
     assert json.loads(capsys.readouterr().out)["left_out"] == 225
     run = started(str(folder / "model.keras"), rows, validation_split=0.5)
     assert len(run.data.splits["validation"]) == 25
+
+
+def test_a_record_knows_its_rows_in_any_letter_case_and_its_named_groups():
+    folder = STORED / "model-v3-notes"
+    rows = pd.read_csv(folder / "train.csv")
+    copies = rows[:30].assign(patient=rows.patient + 1000, city=rows.city.str.upper(), note=rows.note.str.title())
+    relatives = rows[30:40].assign(dose=rows.dose + 0.5)
+    pd.concat([copies, relatives, pd.read_csv(folder / "new.csv")]).to_csv("mixed.csv", index=False)
+    assert tapetrain.evaluate(folder, "mixed.csv")["left_out"] == 40

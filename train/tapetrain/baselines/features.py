@@ -17,7 +17,7 @@ def reading_of(described: Input, are_tokens: bool) -> str:
     if described.dtype == "string":
         if not described.columns:
             return "joined text"
-        return "categories" if described.columns[0].type == "category" else "texts"
+        return "categories in any case" if described.columns[0].type == "category" else "texts"
     if None in described.shape and not are_tokens:
         return "summary" if described.shape[-1] is None else "summary by channel"
     return "tokens" if are_tokens else "numbers"
@@ -34,9 +34,10 @@ def of(inputs: dict[str, np.ndarray], readings: dict[str, str]) -> tuple[np.ndar
         elif reading.startswith("summary"):
             steps = values.reshape(count, -1, 1 if reading == "summary" else values.shape[-1])[..., :100]
             numbers += [steps.mean(axis=1), steps.std(axis=1), steps[:, 0], steps[:, -1]]
-        elif reading == "categories":
-            cells = _last_rows(values)
-            symbols += [mixed(hashes_of_ids(_text(column)), place)[:, None] for place, column in enumerate(cells.T)]
+        elif reading.startswith("categories"):
+            for place, cells in enumerate(map(_text, _last_rows(values).T)):
+                ids = np.strings.lower(cells) if reading.endswith("in any case") else cells
+                symbols.append(mixed(hashes_of_ids(ids), place)[:, None])
         elif reading not in OF_TEXT:
             symbols.append(_bag(values, reading == "tokens", key))
     return np.hstack(numbers), np.hstack(symbols)

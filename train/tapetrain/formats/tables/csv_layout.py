@@ -13,6 +13,7 @@ from tapetrain.base.console import some
 from tapetrain.base.errors import InputError
 from tapetrain.base.names import serving_name
 from tapetrain.base.schema import TableLayout
+from tapetrain.formats.pictures import is_a_picture
 from tapetrain.formats.tables import dates
 from tapetrain.formats.tables.numbers import LIKE_A_NUMBER
 from tapetrain.formats.tables.table import match_names
@@ -91,6 +92,8 @@ def _as_in_training(head: str, is_whole: bool, expected: TableLayout) -> Layout 
     for separator in separators:
         first = next((cells for cells in reader_of(head, separator, quotes=True) if cells), [""])
         if names := expected.by_width.get(len(first)):
+            if _names_its_pictures_differently(names, _rows(head, separator, is_whole), expected):
+                return None
             for row in _rows(head, separator, is_whole) if expected.texts else ():
                 if len(row.cells) == len(names) and (word := _false_label(names, row.cells, expected)):
                     raise InputError(
@@ -99,6 +102,13 @@ def _as_in_training(head: str, is_whole: bool, expected: TableLayout) -> Layout 
                     )
             return Layout(separator, names, False, 0)
     return None
+
+
+def _names_its_pictures_differently(names: list[str], rows: list[_Row], expected: TableLayout) -> bool:
+    """Whether the first row is a header after all, since pictures are named only below it."""
+    places = [place for place, name in enumerate(names) if name in expected.pictures]
+    named = [any(map(is_a_picture, row.cells[place : place + 1])) for place in places[:1] for row in rows[:2]]
+    return named == [False, True]
 
 
 def text_in(cells: list[str], expected: TableLayout) -> str:
