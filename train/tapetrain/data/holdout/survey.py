@@ -157,7 +157,7 @@ def read_group_codes(column: Column, per_row: PerRow) -> np.ndarray:
 
 
 def _folded(column: Column, cells: np.ndarray) -> np.ndarray:
-    """Spell alike the cells that a built-in model reads alike. The conversion has seen to outer spaces and to codes."""
+    """Spell alike the cells that differ only in how they are written. Spaces around them and codes are clean by now."""
     if cells.dtype.kind != "S" or not column.table_columns:
         return cells
     if column.table_columns[0].type == "category":
