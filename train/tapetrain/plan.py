@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -11,8 +11,10 @@ from tapetrain.backbones.remembering import backbones_in
 from tapetrain.base import console
 from tapetrain.base.console import counted
 from tapetrain.base.hardware import Hardware
+from tapetrain.base.heads import Head
 from tapetrain.base.inputs import ColumnFacts
 from tapetrain.data.examples import Examples
+from tapetrain.data.streaming.loader import Loader
 from tapetrain.data.windows import Windows
 from tapetrain.kernels import library
 from tapetrain.run import Run
@@ -24,11 +26,13 @@ _MOST_COLUMNS = 60
 
 
 def plan_of(run: Run) -> dict[str, str]:
-    return {title: text for title, text in (_data_rows(run) | _training_rows(run)).items() if text}
+    trainer = run.trainer
+    rows = _data_rows(run, trainer.runner.loader, trainer.scorer.heads) | _training_rows(run)
+    return {title: text for title, text in rows.items() if text}
 
 
-def _data_rows(run: Run) -> Rows:
-    data, train, augmentation = run.data, run.data.train, run.trainer.runner.loader.augmentation
+def _data_rows(run: Run, loader: Loader, heads: Mapping[str, Head]) -> Rows:
+    data, train, augmentation = run.data, run.data.train, loader.augmentation
     rows: Rows = {split: _split(examples) for split, examples in data.splits.items()}
     if holdout := data.findings.holdout:
         rows["validation"] = "; ".join([_split(data.splits["validation"]), *holdout.notes])
@@ -41,11 +45,11 @@ def _data_rows(run: Run) -> Rows:
         missing = "; NaN is a missing value" if described.missing else ""
         rows[f"input {name}"] = f"{described.shape} {described.dtype}{_origin(name, train.inputs[name].key)}{missing}"
     rows |= _column_rows(train.table)
-    for name, head in run.trainer.scorer.heads.items():
+    for name, head in heads.items():
         notes = "; ".join([head.describe(), *_head_notes(run, name)])
         rows[f"head {name}"] = notes + _origin(name, train.labels[name].key)
     if train.weights:
-        each = "position" if run.trainer.runner.loader.format.weights_shape else "example"
+        each = "position" if loader.format.weights_shape else "example"
         rows["weights"] = f"one per {each}, from the key {train.weights.key!r}"
     return rows
 

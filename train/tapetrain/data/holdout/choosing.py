@@ -18,6 +18,7 @@ from tapetrain.data.per_row import PerRow, mixed, top_bits
 from tapetrain.data.series import read_groups, read_times
 from tapetrain.data.statistics import Statistics
 from tapetrain.formats.columns import Share
+from tapetrain.formats.tables.dates import are_since_1970, is_named_like_a_time
 
 _MOST_SORTED = 2**20  # Of more times than this, evenly spaced ones give the quantile.
 _MOST_COMPARED = 2**22  # Hashes at once.
@@ -120,9 +121,6 @@ class Chooser:
         examples = self.examples
         for column in examples.inputs.values() if self.finds_times else ():
             for place, part in enumerate(column.table_columns):
-                # Late, since it imports pyarrow.
-                from tapetrain.formats.tables.time_column import are_since_1970, is_named_like_a_time
-
                 if not (part.type == "date" or (part.type == "number" and is_named_like_a_time(part.name))):
                     continue
                 times = examples.take(column, examples.random_rows())[:, place]

@@ -41,6 +41,7 @@ _PERIODS = [
         rf"{_YEAR_DIGITS}[-/ ]?Q(?P<quarter>[1-4])",
     )
 ]
+_NAME = re.compile(r"(.*[^a-z])?(date|time|datetime|timestamp|day|week|month|year|period|step|t|ts|ds)([^a-z].*)?")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _CLOCK = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? ?([ap]m)?", re.IGNORECASE)
 
@@ -55,6 +56,14 @@ def start_of_period(text: str) -> datetime | None:
         month = 3 * int(match["quarter"]) - 2 if "quarter" in match.groupdict() else int(match["month"])
         return datetime(int(match["year"]), month, 1)
     return None
+
+
+def are_since_1970(numbers: np.ndarray) -> bool:
+    return any(((numbers / unit > 3e8) & (numbers / unit < 3e9)).all() for unit in (1, 1e3, 1e6, 1e9))
+
+
+def is_named_like_a_time(name: str) -> bool:
+    return bool(_NAME.fullmatch(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def is_a_time_of_day(text: str) -> bool:

@@ -16,7 +16,7 @@ from tapetrain.base.schema import TableColumn
 from tapetrain.formats.sources import Source
 from tapetrain.formats.tables.cells import values_of
 from tapetrain.formats.tables.column_types import batches_of
-from tapetrain.formats.tables.dates import start_of_period
+from tapetrain.formats.tables.dates import are_since_1970, is_named_like_a_time, start_of_period
 from tapetrain.formats.tables.table import Cells
 from tapetrain.formats.tables.text import BadCell, as_text, plain
 
@@ -26,7 +26,6 @@ _USUAL_ZONES = (
     *("Europe/London", "Europe/Berlin", "Europe/Athens", "Australia/Sydney", "Pacific/Auckland"),
     *("America/New_York", "America/Chicago", "America/Denver", "America/Los_Angeles"),
 )
-_NAME = re.compile(r"(.*[^a-z])?(date|time|datetime|timestamp|day|week|month|year|period|step|t|ts|ds)([^a-z].*)?")
 _WITH_A_YEAR = r"^(?:.*[^0-9.]|.*[A-Za-z]\.)?(?P<year>(?:19|20)[0-9]{2})(?:\.0|[^0-9.].*)?$"
 _YEAR_NAME = re.compile(r"((fiscal|financial|calendar|iso).?)?(year|yr|fy)", re.IGNORECASE)
 _PART_NAME = re.compile(r"((fiscal|financial|calendar|iso).?)?(quarter|qtr|month|week).*", re.IGNORECASE)
@@ -80,14 +79,6 @@ def as_date(column: TableColumn, cells: pa.Array) -> TableColumn:
             if all(datetime.strptime(text, format).strftime(format) == text for text in numbers.astype(str)):
                 return TableColumn(column.name, "date", "float64", format)
     return TableColumn(column.name, "date", "float64") if are_since_1970(numbers) else column
-
-
-def are_since_1970(numbers: np.ndarray) -> bool:
-    return any(((numbers / unit > 3e8) & (numbers / unit < 3e9)).all() for unit in (1, 1e3, 1e6, 1e9))
-
-
-def is_named_like_a_time(name: str) -> bool:
-    return bool(_NAME.fullmatch(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def counts_time(column: TableColumn, cells: pa.Array, groups: pa.Array | None) -> bool:
