@@ -55,7 +55,7 @@ def short_rows_are_streamed(monkeypatch):
 @pytest.fixture
 def many_readers(monkeypatch):
     """Let even tiny reads take all the threads that a loader has."""
-    for name in ("LEAST_BYTES_PER_READ", "LEAST_AUGMENTED_BYTES", "ROW_BYTES_PER_THREAD"):
+    for name in ("LEAST_BYTES_PER_READ", "LEAST_AUGMENTED_BYTES"):
         monkeypatch.setattr(f"tapetrain.data.streaming.reader.{name}", 1)
 
 

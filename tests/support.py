@@ -20,6 +20,7 @@ from tapetrain.hosts.addresses import Hosts
 from tapetrain.hosts.cluster import Cluster
 from tapetrain.model_sources import model_source
 from tapetrain.settings import parse_settings
+from tapetrain.storage import local
 
 ROOT = Path(__file__).parents[1]
 TAPETRAIN = [sys.executable, "-m", "tapetrain"]
@@ -139,3 +140,10 @@ def serve(output="out", **inputs):
     loaded = tf.saved_model.load(str(Path(output, "model/000000001")))
     answer = loaded.signatures["serving_default"](**{name: tf.constant(value) for name, value in inputs.items()})
     return {name: value.numpy() for name, value in answer.items()}
+
+
+def ranges_read(monkeypatch):
+    """Give a list that gets the length of each range that is read from a local file."""
+    lengths, read = [], local._read_together
+    monkeypatch.setattr(local, "_read_together", lambda it, out: lengths.extend(it.lengths) or read(it, out))
+    return lengths

@@ -1,12 +1,10 @@
-import os
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from support import prepared, save
+from support import prepared, ranges_read, save
 from tapetrain.data import order as ordering
 from tapetrain.data.order import BLOCK_BYTES, Order
 from tapetrain.data.row_set import RowSet
@@ -69,12 +67,11 @@ def test_a_row_set_agrees_with_a_list_of_its_rows(total, share):
     np.testing.assert_array_equal(chosen.count_before(np.arange(total + 1)), np.append(0, np.cumsum(flags)))
 
 
-def test_block_reads_give_the_rows_of_the_order_in_few_system_calls(from_disk, monkeypatch):
+def test_block_reads_give_the_rows_of_the_order_in_few_ranges(from_disk, monkeypatch):
     monkeypatch.setattr(ordering, "BLOCK_BYTES", 200)
     monkeypatch.setattr(ordering, "BUFFER_BLOCKS", 4)
     data = prepared(save("train.npz", X=np.arange(1003.0)), label_keys=[], shuffle="blocks")
-    reads, read = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda *arguments: reads.append(arguments) or read(*arguments))
+    reads = ranges_read(monkeypatch)
     reader = Loader(data.train, BatchFormat(data.inputs, {}), data.order, Batching(1003, 8, 8)).reader()
     rows = [reader.read(2, positions).inputs["X"] for positions in np.array_split(np.arange(1003), 13)]
     np.testing.assert_array_equal(np.concatenate(rows), epoch_of(data.order, 2))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epochs import assert_resumes_exactly, assert_same_epochs, loader_of, micro_batches, read_epoch
-from support import prepared, save, started, table
+from support import prepared, ranges_read, save, started, table
 from tapetrain import InputError
 from tapetrain.formats import inflating
 from tapetrain.formats.npz import list_members
@@ -119,8 +119,7 @@ def test_a_damaged_member_is_found_even_by_a_quick_check(no_scratch):
 def test_examples_of_one_shape_from_all_over_a_batch_are_not_read_with_all_their_buffers(small_blocks, monkeypatch):
     examples = {f"X_{row}": np.full((3 + row % 8, 2), row) for row in range(160)}
     data = prepared(save("train.npz", **examples, y=np.arange(160)), shuffle="blocks")
-    read, real = [], LocalFile.read_ranges
-    monkeypatch.setattr(LocalFile, "read_ranges", lambda *call: read.append(1) or real(*call))
+    read = ranges_read(monkeypatch)
     batch = next(micro_batches(loader_of(data, batch_size=160)))
     assert batch.inputs["X"][:, 0, 0].tolist() == batch.labels["y"].tolist()
-    assert len(batch.weights) == 20 and len(read) <= 21
+    assert len(batch.weights) == 20 and sum(read) == batch.inputs["X"].nbytes + batch.labels["y"].nbytes

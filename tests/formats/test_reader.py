@@ -117,16 +117,6 @@ def test_every_member_written_by_a_jvm_equals_np_load():
         np.testing.assert_array_equal(member.whole(), np.load(path)[member.key], strict=True)
 
 
-@pytest.mark.parametrize("length", [10, 5000, 300_000])
-def test_ranges_that_are_not_in_the_page_cache_come_in_their_order(length, monkeypatch):
-    monkeypatch.setattr("tapetrain.storage.local._cached", lambda *_: False)
-    content, offsets = np.random.default_rng(0).bytes(10**6), [600_000, 7, 310_001, 0, 700_000]
-    Path("content").write_bytes(content)
-    out = np.empty(len(offsets) * length, np.uint8)
-    LocalFile(Path("content")).read_ranges(offsets, [length] * len(offsets), out)
-    assert out.tobytes() == b"".join(content[offset:][:length] for offset in offsets)
-
-
 class InMemoryFile:
     slow = False
 

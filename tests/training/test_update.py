@@ -221,7 +221,7 @@ def test_100_sizes_in_one_batch_equal_example_by_example_and_trace_once():
 
 @pytest.mark.parametrize(("micro_batch_size", "resident_bytes"), [(10, 2**28), (4, 2**28), (4, 0)])
 def test_updates_per_batch_equal_separate_steps(micro_batch_size, resident_bytes, monkeypatch):
-    monkeypatch.setattr(execution, "PACK_BYTES", 2**22 if resident_bytes else 100)
+    monkeypatch.setattr(execution, "pack_bytes_for", lambda *_: 2**22 if resident_bytes else 100)
     monkeypatch.setattr(packs, "RESIDENT_BYTES", resident_bytes)
     x, y = table(23, classes=3).values()
     run = trained(

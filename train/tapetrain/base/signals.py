@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
@@ -42,19 +42,21 @@ def check() -> None:
 def interruptibly(work: Callable[[], T]) -> T:
     """Do work that may hang in native code, where Python handles no signal. After one, the work is left behind."""
     outcome: Future[T] = Future()
+    threading.Thread(target=fulfil, args=(outcome, work), daemon=True).start()
+    return result_of(outcome)
 
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(_PATIENCE_SECONDS)
-    while thread.is_alive():
+def fulfil(outcome: Future[T], work: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def result_of(outcome: Future[T]) -> T:
+    """Wait for another thread's work, but not for long after a signal."""
+    while not wait([outcome], _PATIENCE_SECONDS).done:
         check()
-        thread.join(_PATIENCE_SECONDS)
     return outcome.result()
 
 

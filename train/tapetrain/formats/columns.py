@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +18,7 @@ from tapetrain.base.inputs import Shape
 from tapetrain.base.peers import ALONE, Peers
 from tapetrain.base.schema import TableColumn
 from tapetrain.formats.array_objects import ObjectRows
+from tapetrain.formats.local_rows import LocalRows
 from tapetrain.formats.members import MemberInFile
 from tapetrain.formats.pieces import Piece, pieces_of, take_from, with_columns
 from tapetrain.formats.sources import Array, Source
@@ -253,10 +255,16 @@ class StoredColumn(Column):
             return self.pieces[0].take(rows, run, out).astype(dtype, copy=False)
         owners = self._piece_of(rows)
         shape = self._shapes[owners].max(axis=0) if self.ragged else self.largest
-        if out is None or out.dtype != dtype:
-            out = np.empty((len(rows), *([run] if run else ()), *shape), dtype)
+        fill_may_not_fit = self.ragged and (run or dtype != self.pieces[0].dtype)
+        local = self._local_rows if len(rows) and self._here[owners].all() and not fill_may_not_fit else None
+        read_dtype = self.pieces[0].dtype if local else dtype
+        if out is None or out.dtype != read_dtype:
+            out = np.empty((len(rows), *([run] if run else ()), *shape), read_dtype)
         if self.ragged:
             out[...] = fill
+        if local:
+            local.read(owners, rows - self.starts[owners], run or 1, out)
+            return out.astype(dtype, copy=False)
 
         def read_piece(places: np.ndarray) -> None:
             owner = owners[places[0]]
@@ -275,6 +283,10 @@ class StoredColumn(Column):
         if piece.first_row is None:
             return self._name(piece)
         return f"Row {piece.first_row + row - self.starts[owner]} of {self._name(piece)}"
+
+    @cached_property
+    def _local_rows(self) -> LocalRows | None:
+        return LocalRows.of(self.pieces)
 
     def _name(self, piece: Piece) -> str:
         return f"{self.key!r} in {piece.member.path}" if piece.columns else str(piece.member)

@@ -12,6 +12,7 @@ from zlib_ng import zlib_ng
 
 from tapetrain.base.hardware import host_cores
 from tapetrain.formats.members import MemberInFile
+from tapetrain.storage.file import Numbers
 from tapetrain.storage.spans import MOST_THREADS, read_in_spans
 
 MOST_STATES = 4096  # Saved states of the inflater in one job. Each takes about 42 kB.
@@ -88,7 +89,7 @@ class InflatedMember:
                     yield count
         member.verify(crc)
 
-    def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+    def read_ranges(self, offsets: Numbers, lengths: Numbers, out: np.ndarray) -> None:
         threads = MOST_THREADS if self._member.file.slow else min(host_cores(), MOST_THREADS)
         # On average, a new start costs as much as going on through a gap of half the spacing.
         gap = self._spacing // 2

@@ -37,11 +37,18 @@ class StoredRows:
         return self.file.slow
 
     def read(self, rows: np.ndarray, row_bytes: int, out: np.ndarray, run: int = 1) -> None:
-        breaks = np.diff(rows, prepend=0) != run  # Rows that adjoin are read as one range.
-        breaks[:: max(_LONGEST_READ // (row_bytes * run), 1)] = True
-        starts = np.flatnonzero(breaks)
+        if not len(rows):
+            return
+        starts = first_of_each_run(np.diff(rows) == run, row_bytes * run)
         lengths = (np.append(starts[1:], len(rows)) - starts) * (row_bytes * run)
-        self.file.read_ranges((self.start + rows[starts] * row_bytes).tolist(), lengths.tolist(), out)
+        self.file.read_ranges(self.start + rows[starts] * row_bytes, lengths, out)
+
+
+def first_of_each_run(goes_on: np.ndarray, example_bytes: int) -> np.ndarray:
+    """Examples that adjoin are read as one range. `goes_on` tells for each but the first whether it does."""
+    begins = np.append(True, ~goes_on)
+    begins[:: max(_LONGEST_READ // example_bytes, 1)] = True
+    return np.flatnonzero(begins)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

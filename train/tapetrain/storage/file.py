@@ -7,6 +7,7 @@ from typing import BinaryIO, Protocol
 import numpy as np
 
 Place = Path | str  # A local path, or an S3 URI.
+Numbers = list[int] | np.ndarray
 
 
 class Ranges(Protocol):
@@ -14,7 +15,7 @@ class Ranges(Protocol):
     def slow(self) -> bool:
         """Whether a read waits for the network or for inflating, so that several should run at once."""
 
-    def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+    def read_ranges(self, offsets: Numbers, lengths: Numbers, out: np.ndarray) -> None:
         """Fill the contiguous array `out` with the ranges, one after another."""
 
 

@@ -7,6 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tapetrain.storage.file import Numbers
+
 
 @dataclass(frozen=True)
 class FileInMemory:
@@ -24,6 +26,6 @@ class FileInMemory:
         stream.seek(start)
         return stream
 
-    def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+    def read_ranges(self, offsets: Numbers, lengths: Numbers, out: np.ndarray) -> None:
         ranges = (self.content[offset : offset + length] for offset, length in zip(offsets, lengths, strict=True))
         out.reshape(-1).view(np.uint8).data[:] = b"".join(ranges)

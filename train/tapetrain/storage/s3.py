@@ -16,6 +16,7 @@ from urllib3.exceptions import HTTPError
 
 from tapetrain.base.errors import InputError, JobError
 from tapetrain.storage import boto
+from tapetrain.storage.file import Numbers
 from tapetrain.storage.spans import read_in_spans
 
 PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)  # Seconds between tries, beyond boto3's own: a long job outlasts a hiccup.
@@ -55,7 +56,7 @@ class S3File:
     version: str
     slow = True
 
-    def read_ranges(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+    def read_ranges(self, offsets: Numbers, lengths: Numbers, out: np.ndarray) -> None:
         read_in_spans(
             self._span, offsets, lengths, out, widest_gap=_WIDEST_GAP, span_bytes=_SPAN_BYTES, threads=_MOST_REQUESTS
         )

@@ -63,5 +63,5 @@ class ScratchFile(LocalFile):
         while done < len(content):
             done += os.pwrite(self.file.fileno(), memoryview(content)[done:], offset + done)
 
-    def _descriptor(self) -> AbstractContextManager[int]:  # type: ignore[override]
+    def descriptor(self) -> AbstractContextManager[int]:  # type: ignore[override]
         return nullcontext(self.file.fileno())

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from tapetrain.storage.file import Numbers
+
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_THREADS = 16
@@ -41,8 +43,8 @@ def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Gener
 
 def read_in_spans(
     read_span: Callable[[int, int], bytes],
-    offsets: list[int],
-    lengths: list[int],
+    offsets: Numbers,
+    lengths: Numbers,
     out: np.ndarray,
     *,
     widest_gap: int,

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from tapetrain.base.hardware import Hardware
 from tapetrain.data.streaming.batching import Batching, automatic_limit, most_that_fit
-from tapetrain.data.streaming.packs import PACK_BYTES
+from tapetrain.data.streaming.packs import LARGE_PACK_BYTES, pack_bytes_for
 from tapetrain.settings import Settings
 
 FAST_KERNELS = NATIVE, LOOP, CUDNN = "the native kernel", "a written-out loop", "cuDNN"  # For LSTM and GRU layers.
@@ -20,7 +20,7 @@ _FASTER_WITHOUT_XLA_ON_A_CPU = (
 _MICRO_BATCHES_THAT_REPAY_ON_A_CPU = 100  # In an epoch.
 _UPDATED_VALUES_THAT_REPAY_ON_A_CPU = 4 * 10**7  # Parameters times micro-batches.
 
-_GPU_PACK_BYTES, _FEWEST_IN_A_GPU_PACK = 2**26, 4
+_FEWEST_IN_A_GPU_PACK = 4
 _MOST_INPUT_BYTES_ON_A_GPU = 2**29  # Of a micro-batch, which the host holds several times over.
 _MOST_VALUES_IN_A_TENSOR = 2**31 - 1  # Many GPU kernels count in int32.
 # What training keeps for each byte of its products' outputs: at the least, and as a rule.
@@ -183,8 +183,10 @@ def _seconds_saved(model: ModelFacts, work: Workload) -> float:
 def _pack_bytes(hardware: Hardware, work: Workload) -> int:
     """A GPU stands still between two calls, so a pack holds many steps. The host and the card hold several packs."""
     if not hardware.gpu:
-        return PACK_BYTES
-    wanted = max(_GPU_PACK_BYTES, _FEWEST_IN_A_GPU_PACK * work.batching.largest_micro_batch * work.example_bytes)
+        return pack_bytes_for(
+            work.batching.examples * work.example_bytes, hardware.memory_bytes // work.batching.replicas
+        )
+    wanted = max(LARGE_PACK_BYTES, _FEWEST_IN_A_GPU_PACK * work.batching.largest_micro_batch * work.example_bytes)
     return min(wanted, hardware.gpu.memory_bytes // 128, hardware.memory_bytes // (64 * work.batching.replicas))
 
 

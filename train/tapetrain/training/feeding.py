@@ -91,10 +91,13 @@ def _copier(spec: Batch[tf.TensorSpec], devices: tuple[str, ...]) -> Callable[[t
 
 
 def _filled_up(rows: int, array: tf.Tensor) -> tf.Tensor:
-    return _padded(array, [rows, *array.shape[1:]], "" if array.dtype == tf.string else 0)
+    if len(array) == rows:
+        return array
+    with tf.device("/cpu:0"):
+        return tf.concat([array, tf.zeros([rows - len(array), *array.shape[1:]], array.dtype)], 0)
 
 
-def _padded(array: tf.Tensor, shape: list[int], fill: float | str) -> tf.Tensor:
+def _padded(array: tf.Tensor, shape: list[int], fill: float) -> tf.Tensor:
     if array.shape == shape:
         return array
     widths = [(0, wanted - size) for size, wanted in zip(array.shape, shape, strict=True)]

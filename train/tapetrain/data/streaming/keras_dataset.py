@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from tapetrain.base import console
 from tapetrain.base.channels import Channels
 from tapetrain.base.errors import InputError
+from tapetrain.base.hardware import host_memory_bytes
+from tapetrain.base.inputs import Batch
 from tapetrain.base.runtime import tf
 from tapetrain.base.user_code import UsersCode
 from tapetrain.data.needs import DataNeeds
@@ -18,8 +20,7 @@ from tapetrain.data.streaming.augmentation import Augment, augmentation_of
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching, plan_batching
 from tapetrain.data.streaming.loader import Loader
-from tapetrain.data.streaming.packs import PACK_BYTES
-from tapetrain.data.streaming.reader import Reader
+from tapetrain.data.streaming.packs import MOST_AUGMENTED, pack_bytes_for
 from tapetrain.data.streaming.stream import batch_spec, read_ahead
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import Settings
@@ -39,31 +40,39 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
     examples, epochs = len(data.train), count()
     batching = replace(plan_batching(settings, examples), updates_per_batch=1)
     batch_size = batching.batch_size
-    # Several batches are read at once, unless each has a padding of its own.
-    per_read = batch_size * (1 if data.train.ragged else max(PACK_BYTES // (batch_size * data.train.example_bytes), 1))
-    reads = Batching(examples, per_read, per_read)
     format = BatchFormat(data.inputs, heads, padding=0.0).of(data.train)
     if augmentation := augmentation_of(settings.augment, UsersCode(augment=augment), settings.seed):
         augmentation.try_out(format, data.train)
+    fitting = pack_bytes_for(examples * data.train.example_bytes, host_memory_bytes()) // data.train.example_bytes
+    fitting = min(fitting, MOST_AUGMENTED) if augmentation else fitting
+    # Several batches are read at once, unless each has a padding of its own.
+    per_read = batch_size * (1 if data.train.ragged else max(fitting // batch_size, 1))
+    reads = Batching(examples, per_read, per_read)
     loader = Loader(data.train, format, data.order, reads, augmentation)
 
-    idle: list[Reader] = []  # A reader that has ended an epoch is already reading the next, so it is reused.
+    def packs_from(first_epoch: int) -> Iterator[Batch[np.ndarray]]:
+        reader = loader.reader()
+        spans = ((epoch, reads.batch(step)) for epoch in count(first_epoch) for step in range(reads.steps_per_epoch))
+        deferred = (reader.deferred(epoch, np.arange(span.start, span.stop)) for epoch, span in spans)
+        return reader.run_ahead(deferred, min(per_read, examples))
+
+    begun: dict[int, Iterator[Batch[np.ndarray]]] = {}  # Readers that have ended an epoch are already in the next.
 
     def generate() -> Iterator[tuple[Any, ...]]:
         epoch = next(epochs)
-        reader = idle.pop() if idle else loader.reader()
-        spans = map(reads.batch, range(reads.steps_per_epoch))
-        deferred = (reader.deferred(epoch, np.arange(span.start, span.stop)) for span in spans)
-        for inputs, targets, weights, _ in reader.run_ahead(deferred, min(per_read, examples)):
+        packs = begun.pop(epoch, None) or packs_from(epoch)
+        begun.clear()
+        for inputs, targets, weights, _ in islice(packs, reads.steps_per_epoch):
             for name, table in class_weights.items():
                 weights = weights * table[targets[name].reshape(-1).astype(int)]
-            yield inputs, targets, weights
-        idle.append(reader)
+            yield tuple(tf.nest.flatten(as_fit_takes_it(inputs, targets, weights)))
+        begun[epoch + 1] = packs
 
-    def as_fit_takes_it(inputs: dict, targets: dict, weights: tf.Tensor) -> tuple[Any, ...]:
+    def as_fit_takes_it(inputs: dict, targets: dict, weights: Any) -> tuple[Any, ...]:
         plain = [next(iter(part.values())) if len(part) == 1 else part for part in (inputs, targets) if part]
         return (*plain, weights) if heads and (class_weights or data.train.weights) else tuple(plain)
 
-    batches = read_ahead(generate, tuple(batch_spec(loader.format))[:3]).rebatch(batch_size, batching.drop_remainder)
-    batches = batches.map(as_fit_takes_it, num_parallel_calls=2, deterministic=True)  # So the cutting runs ahead too.
+    element = as_fit_takes_it(*batch_spec(loader.format)[:3])
+    packs = read_ahead(generate, tf.nest.flatten(element), lambda *parts: tf.nest.pack_sequence_as(element, parts))
+    batches = packs.rebatch(batch_size, batching.drop_remainder)
     return batches.apply(tf.data.experimental.assert_cardinality(batching.steps_per_epoch))

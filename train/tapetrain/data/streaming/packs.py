@@ -18,7 +18,7 @@ from tapetrain.data.streaming.loader import Loader, MicroBatch
 from tapetrain.data.streaming.reader import Read, Reader
 
 T = TypeVar("T")
-PACK_BYTES = 2**24
+PACK_BYTES, LARGE_PACK_BYTES = 2**24, 2**26
 RESIDENT_BYTES = 2**28  # A batch that is used again stays in one pack, on the device, up to this size.
 LONGEST_SCHEDULE = 1024
 MOST_AUGMENTED = 2048  # Examples in a pack. The first step and a stop both wait for one.
@@ -181,6 +181,11 @@ class Packer:
         """A placeholder example, for the pack of a replica that gets no part of a small batch."""
         examples, format = self.loader.examples, self.loader.format
         return map_batches(lambda rows: rows[None], format.read(examples, examples.rows(np.arange(1))))
+
+
+def pack_bytes_for(epoch_bytes: int, memory_bytes: int) -> int:
+    """Python takes as long over a pack as a core does to copy 20 MB, so packs grow where data and host are large."""
+    return max(min(LARGE_PACK_BYTES, epoch_bytes // 16, memory_bytes // 256), PACK_BYTES)
 
 
 def predictions_per_micro_batch(loader: Loader) -> dict[str, int]:

@@ -23,7 +23,6 @@ Read = Callable[[], Batch[np.ndarray]]
 # Threads gain only while Python's lock is released, and that lasts for one copy or one system call.
 LEAST_BYTES_PER_READ = 2**20
 LEAST_AUGMENTED_BYTES = 2**16  # Of an example. NumPy keeps the lock in short operations.
-ROW_BYTES_PER_THREAD = 2**15  # Where each example is a system call. After shorter ones, threads queue for the lock.
 _MEMORY_SHARE_AHEAD = 1 / 32
 
 
@@ -69,9 +68,5 @@ class Reader:
         return self.format.encode(taken)
 
     def _threads_that_gain(self) -> int:
-        examples = self.examples
-        if self.augmentation and examples.example_bytes < LEAST_AUGMENTED_BYTES:
-            return 1
-        if self.buffers or not any(column.in_files for column in examples.stored):
-            return MOST_THREADS
-        return min(1 + examples.example_bytes // ROW_BYTES_PER_THREAD, MOST_THREADS)
+        augments_small_examples = self.augmentation and self.examples.example_bytes < LEAST_AUGMENTED_BYTES
+        return 1 if augments_small_examples else MOST_THREADS

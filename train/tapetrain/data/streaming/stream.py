@@ -2,10 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from tapetrain.base.runtime import keep_freed_memory, tf
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.packs import Pack, Packer, Place
 
-_READ_AHEAD = 3
+_READ_AHEAD = 2
 _PREPARED_AHEAD = 2
 Prepare = Callable[[tuple[Pack, ...]], Any]
 Element = tuple[Any, bool, bool]  # The replicas' prepared packs; whether they end a pass, and an epoch.
@@ -53,8 +52,10 @@ class Stream:
         """`prepare` gets the replicas' packs. With `in_thread`, it works on the next ones while the last ones run."""
         self.waited = 0.0
         self._spec = (pack_spec(packer.loader.format),) * len(packer.replicas)
-        self._packer, self._prepare, self._in_thread = packer, prepare, in_thread
-        self._may_stall = not packer.loader.examples.in_memory or packer.loader.augmentation is not None
+        self._packer, self._prepare = packer, prepare
+        # A read may hang in native code, where Python handles no signal.
+        may_stall = not packer.loader.examples.in_memory or packer.loader.augmentation is not None
+        self._prepared_ahead = _PREPARED_AHEAD if in_thread else int(may_stall)
         self._iterator: Iterator[Element] = iter(())
         self._stands_at: tuple[int, int] | None = None  # The epoch and the step that the iterator gives next.
         # The generator refers to these lists and not to self: TensorFlow would keep the cycle, and the data, alive.
@@ -68,7 +69,7 @@ class Stream:
             except Exception as error:  # tf.data would bury it in an UnknownError.
                 errors.append(error)
 
-        element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._spec))  # Nested costs half as much again.
+        element = (tf.TensorSpec((2,), tf.bool), *tf.nest.flatten(self._spec))
         self._dataset = read_ahead(generate, element)
 
     def of_epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[Any, bool]]:
@@ -78,10 +79,11 @@ class Stream:
             self.close()
             self._sources.append(_flattened(self._packer, epoch, first_step))
             self._iterator = _prepared(iter(self._dataset), self._spec, self._prepare)
-            if self._in_thread:
-                self._iterator = _prefetched(self._iterator)
+            if self._prepared_ahead:
+                self._iterator = _prefetched(self._iterator, self._prepared_ahead)
+        self._stands_at = None
         while not last:
-            if (element := self._next()) is None:
+            if (element := next(self._iterator, None)) is None:
                 raise self._errors.pop()
             packs, ends_pass, last = element
             self._stands_at = (epoch + 1, 0) if last else None
@@ -97,10 +99,6 @@ class Stream:
             signals.interruptibly(last_reference.clear)
         self._sources.clear()
 
-    def _next(self) -> Element | None:
-        fetch = partial(next, self._iterator, None)
-        return signals.interruptibly(fetch) if self._may_stall else fetch()
-
 
 def _flattened(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
     for packs, ends_pass, ends_epoch in packer.packs(first_epoch, first_step):
@@ -113,25 +111,29 @@ def _prepared(elements: Iterator[Any], spec: tuple[Pack, ...], prepare: Prepare)
         yield prepare(tf.nest.pack_sequence_as(spec, tensors)), ends_pass, ends_epoch
 
 
-def _prefetched(elements: Iterator[Element]) -> Iterator[Element]:
+def _prefetched(elements: Iterator[Element], count: int) -> Iterator[Element]:
     thread = ThreadPoolExecutor(1, "prefetch")
     try:
-        coming = deque(thread.submit(next, elements, None) for _ in range(_PREPARED_AHEAD))
-        while element := coming.popleft().result():
+        coming = deque(thread.submit(next, elements, None) for _ in range(count))
+        while element := signals.result_of(coming.popleft()):
             coming.append(thread.submit(next, elements, None))
             yield element
     finally:
-        thread.shutdown(cancel_futures=True)
+        thread.shutdown(wait=signals.received() is None, cancel_futures=True)
 
 
-def read_ahead(generate: Callable[[], Iterator[Any]], element: tuple[Any, ...]) -> tf.data.Dataset:
+def read_ahead(
+    generate: Callable[[], Iterator[Any]], element: Sequence[tf.TensorSpec], arrange: Callable[..., Any] | None = None
+) -> tf.data.Dataset:
+    """`generate` gives flat tuples, since nested ones cost half as much again. `arrange` may nest them in the graph."""
+
     def start() -> Iterator[Any]:
         keep_freed_memory()  # TensorFlow has just undone it for the whole process, as it built the generator's kernel.
         return generate()
 
-    dataset = tf.data.Dataset.from_generator(start, output_signature=element)
+    dataset = tf.data.Dataset.from_generator(start, output_signature=tuple(element))
     # This buffers as `prefetch` does, which would log "SEVERE STARVATION" whenever an element waits ten seconds.
-    dataset = dataset.map(lambda *parts: parts, num_parallel_calls=_READ_AHEAD, deterministic=True)
+    dataset = dataset.map(arrange or (lambda *parts: parts), num_parallel_calls=_READ_AHEAD, deterministic=True)
     options = tf.data.Options()
     options.autotune.enabled = False  # Or ending an iterator may wait for the tuner to wake, as long as the epoch took.
     options.threading.private_threadpool_size = 1  # Or the reader competes with the model's own operations.

@@ -54,7 +54,7 @@ class TextRows:
         starts, stops = borders[firsts, 0], borders[np.append(firsts[1:], len(borders)) - 1, -1]
         content = np.empty(int((stops - starts).sum()), np.uint8)
         if len(content):
-            self.heap.read_ranges(starts.tolist(), (stops - starts).tolist(), content)
+            self.heap.read_ranges(starts, stops - starts, content)
         lengths = np.diff(borders)
         longest = max(int(lengths.max()), 1)
         padded = np.zeros((*lengths.shape, longest), np.uint8)
