@@ -21,6 +21,7 @@ from tapetrain.storage.file import Place
 
 MOST_FIRST_ROWS, _MOST_RANDOM_ROWS = 8, 1024
 _MOST_RANDOM_BYTES, _FEWEST_RANDOM_ROWS = 2**26, 8
+_CAST_BYTES = 2**24  # Values are cast in parts, whose memory the allocator uses again.
 
 
 class FileRows(NamedTuple):
@@ -209,7 +210,12 @@ class Examples:
         source = self.held.get(column, column)
         if out is None:
             return source.take(rows, fill, dtype or column.dtype)
-        # Values of another type than `out` are cast as they are copied below.
+        is_cast = column.dtype != out.dtype and column.dtype.kind in "biuf"
+        if is_cast and column.shape == out.shape[1:] and not column.slow:
+            step = max(_CAST_BYTES // (math.prod(column.largest) * column.dtype.itemsize), 1)
+            for start in range(0, len(rows), step):
+                out[start : start + step] = source.take(rows[start : start + step], fill, None)
+            return out
         values = source.take(rows, fill, out.dtype) if column.ragged else source.take(rows, fill, None, out)
         if values is not out:
             if values.shape != out.shape:
