@@ -75,18 +75,20 @@ def compare(
     rounds: int,
     untimed: Work = object,
     per_example: float = 1,
+    always_warm: bool = False,
 ) -> None:
     """Warm each contender up, then run them one after another, since a shared machine's speed drifts.
 
     A peer's call does `amount` units of work. A job does `per_example` of them for each example.
     A peer may have a shorter `warm_up`. The ratios are taken within each round.
+    A stream that reads on into its next epoch needs `always_warm`, or it would do so in another's time.
     """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     has_jobs = any(isinstance(work, Job) for work in contenders.values())
     for round_number in range(rounds):
         for name, work in contenders.items():
             # A job sets TensorFlow's seed, which empties the cache of compiled functions.
-            if not isinstance(work, Job) and (has_jobs or not round_number):
+            if not isinstance(work, Job) and (has_jobs or always_warm or not round_number):
                 getattr(work, "warm_up", work)()
             untimed()
             began = time.perf_counter()

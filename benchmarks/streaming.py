@@ -72,11 +72,11 @@ def readers(folder: Path) -> None:
     values = RANDOM.standard_normal((80_000, 100, 16), np.float32).round(2)
     np.savez_compressed(folder / "deflated.npz", X=values, y=np.arange(80_000) % 2)
     large = {"X": RANDOM.random((600, 224, 224, 3), np.float32), "y": np.arange(600) % 2}
-    small = {"X": RANDOM.integers(0, 256, (10_000, 32, 32, 3), np.uint8), "y": np.arange(10_000) % 2}
+    small = {"X": RANDOM.integers(0, 256, (30_000, 32, 32, 3), np.uint8), "y": np.arange(30_000) % 2}
     cases = {
         "0.5 GB of 6.4 kB rows, deflated, read in place": (80_000, folder / "deflated.npz", {"shuffle": "blocks"}),
         "Turning and blurring 224 x 224 images": (600, large, {"augment": turn_and_blur}),
-        "Flipping and cropping 32 x 32 images": (10_000, small, {"augment": flip_and_crop}),
+        "Flipping and cropping 32 x 32 images": (30_000, small, {"augment": flip_and_crop}),
     }
 
     def on_cores(cores: int, work: Callable[[], Any]) -> Any:
@@ -91,7 +91,7 @@ def readers(folder: Path) -> None:
         for name, cores in (("tapetrain, two readers", 2), ("one reader", 1)):
             dataset = on_cores(cores, partial(tapetrain.dataset, data, 64, **settings))
             contenders[name] = partial(on_cores, cores, partial(drain, dataset))
-        compare(title, count, "examples", contenders, 5)
+        compare(title, count, "examples", contenders, 5, always_warm=True)
 
 
 def cold(folder: Path) -> None:
@@ -116,7 +116,7 @@ def windows(folder: Path) -> None:
     np.savez(folder / "cut.npz", X=sliding_window_view(series, 100, axis=0).swapaxes(1, 2), y=series[99:, 0] > 0)
     cut, ready = tapetrain.dataset(folder / "series.npz", 640, window=100), tapetrain.dataset(folder / "cut.npz", 640)
     contenders: dict[str, Any] = {"tapetrain, window=100": lambda: drain(cut), "ready-cut": lambda: drain(ready)}
-    compare("The stream alone: windows of 100 x 16", 100_000, "examples", contenders, 5)
+    compare("The stream alone: windows of 100 x 16", 100_000, "examples", contenders, 5, always_warm=True)
     contenders = {
         "tapetrain, window=100": Job("mlp", folder / "series.npz", window=100),
         "ready-cut": Job("mlp", folder / "cut.npz"),
@@ -144,7 +144,7 @@ def deflated(folder: Path) -> None:
     np.savez_compressed(folder / "deflated.npz", **arrays)
     ours, stored = (tapetrain.dataset(folder / f"{it}.npz", 640, shuffle="blocks") for it in ("deflated", "stored"))
     contenders = {"tapetrain, deflated, in place": lambda: drain(ours), "stored": lambda: drain(stored)}
-    compare("The stream alone: 6.4 kB rows of 1 GB in the page cache", 160_000, "rows", contenders, 3)
+    compare("The stream alone: 6.4 kB rows of 1 GB in the page cache", 160_000, "rows", contenders, 3, always_warm=True)
 
 
 def s3(folder: Path) -> None:

@@ -55,8 +55,8 @@ def short_rows_are_streamed(monkeypatch):
 @pytest.fixture
 def many_readers(monkeypatch):
     """Let even tiny reads take all the threads that a loader has."""
-    for name in ("LEAST_BYTES_PER_READ", "LEAST_AUGMENTED_BYTES"):
-        monkeypatch.setattr(f"tapetrain.data.streaming.reader.{name}", 1)
+    monkeypatch.setattr("tapetrain.data.streaming.reader.LEAST_BYTES_PER_READ", 1)
+    monkeypatch.setattr("tapetrain.data.streaming.augmentation.LEAST_BYTES_FOR_THREADS", 1)
 
 
 @pytest.fixture

@@ -52,14 +52,14 @@ def read_in_spans(
     threads: int = MOST_THREADS,
 ) -> None:
     """Do `File.read_ranges` with `read_span(start, stop)`. No span is longer than twice `span_bytes`."""
-    target = out.reshape(-1).view(np.uint8).data
+    target = out.reshape(-1).view(np.uint8)  # NumPy copies with Python's lock released.
     starts, stops, places = _short_ranges(np.array(offsets, np.int64), np.array(lengths, np.int64), span_bytes)
     reach = np.maximum.accumulate(stops)
     begins_a_span = (starts[1:] - reach[:-1] > widest_gap) | (np.diff(starts // span_bytes) > 0)
 
     def fill(ranges: slice) -> None:
         first = int(starts[ranges.start])
-        content = memoryview(read_span(first, int(stops[ranges].max())))
+        content = np.frombuffer(read_span(first, int(stops[ranges].max())), np.uint8)
         for start, stop, place in zip(*(array[ranges].tolist() for array in (starts, stops, places)), strict=True):
             target[place : place + stop - start] = content[start - first : stop - first]
 

@@ -1,36 +1,41 @@
 """Run the user's `augment` function on each training example, with random numbers of that example's own."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from tapetrain.base import console
-from tapetrain.base.errors import InputError, blaming
+from tapetrain.base.errors import InputError
+from tapetrain.base.hardware import host_cores
 from tapetrain.base.inputs import Batch, map_batches
 from tapetrain.base.names import serving_name
 from tapetrain.base.user_code import UsersCode
 from tapetrain.data.examples import Examples
+from tapetrain.data.streaming.augment_calls import Augment, Calls, Entry
+from tapetrain.data.streaming.augment_workers import Workers, snapshot
 from tapetrain.data.streaming.batch_format import BatchFormat
-from tapetrain.formats.columns import Column
 
-Example = dict[str, np.ndarray]
-Augment = Callable[[Example, np.random.Generator], Mapping[str, Any]]
 _MOST_TRIED, _MOST_TRIED_BYTES = 64, 2**23
-
-
-class _Entry(NamedTuple):
-    """One array of an example."""
-
-    column: Column
-    dtype: np.dtype  # As the function gets it.
-    targets: list[np.ndarray]  # The arrays of the batch that hold it.
+FEWEST_FOR_A_WORKER = 256  # Examples.
+LEAST_BYTES_FOR_THREADS = 2**16  # Of an example. NumPy keeps Python's lock in short operations.
 
 
 class Augmentation:
     def __init__(self, function: Augment, seed: int) -> None:
         self._function, self._seed = function, seed
         self.name = getattr(function, "__name__", type(function).__name__)
+        self._workers: Workers | None = None  # Only for a function that has been tried out.
+        self._one_at_a_time = threading.Lock()
+
+    def gains_from_readers(self, example_bytes: int, examples_per_read: int) -> bool:
+        suits_workers = self._workers is not None and examples_per_read >= FEWEST_FOR_A_WORKER
+        return example_bytes >= LEAST_BYTES_FOR_THREADS or suits_workers
+
+    def end_workers(self) -> None:
+        """Each ends once it is done with its pack. New ones start when they are needed."""
+        self._workers = self._workers and Workers()
 
     def encoded(
         self, format: BatchFormat, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int
@@ -48,12 +53,26 @@ class Augmentation:
     def _apply(self, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int) -> None:
         text = [name for name, labels in batch.labels.items() if labels.dtype.kind in "SU"]
         batch.labels.update({name: batch.labels[name].astype(object) for name in text})  # A new label may be longer.
-        entries = _entries(batch, examples)
-        shapes = {name: entry.column.shapes(rows).tolist() for name, entry in entries.items()}
-        for place, row in enumerate(rows.tolist()):
-            corners = {name: (place, *map(slice, sizes[place])) for name, sizes in shapes.items()}
-            self._change(examples, entries, corners, row, epoch)
+        calls, where = Calls(self._seed, epoch, rows, _entries(batch, examples, rows)), partial(self._where, examples)
+        if examples.example_bytes >= LEAST_BYTES_FOR_THREADS:
+            calls.run(self._function, where)
+        else:
+            self._run_small(calls, where)
         batch.labels.update({name: batch.labels[name].astype(examples.labels[name].dtype.kind) for name in text})
+
+    def _run_small(self, calls: Calls, where: Callable[[int], str]) -> None:
+        """Let a worker do the calls. If it cannot, or differs on the first example, workers are not asked again."""
+        if (workers := self._workers) and len(calls.rows) >= FEWEST_FOR_A_WORKER:
+            results = workers.results(self._function, calls)
+            with self._one_at_a_time:
+                calls.part(slice(1)).run(self._function, where)
+            if results and all(map(_begin_alike, calls.targets, results)):
+                for target, result in zip(calls.targets, results, strict=True):
+                    target[...] = result
+                return
+            self._workers, calls = None, calls.part(slice(1, None))
+        with self._one_at_a_time:
+            calls.run(self._function, where)
 
     def try_out(self, format: BatchFormat, examples: Examples) -> list[float]:
         """Run the function twice on a few examples, to find its mistakes before training.
@@ -61,10 +80,14 @@ class Augmentation:
         Return numbers that sum its results up, by which a resume knows it. There are none if it does not repeat itself.
         """
         rows = examples.random_rows(min(_MOST_TRIED, max(_MOST_TRIED_BYTES // examples.example_bytes, 4)))
-        one, other = (
-            _summed_up(self.encoded(format, format.take(examples, rows), examples, rows, 0)) for _ in range(2)
-        )
-        if one == other:
+
+        def results() -> list[float]:
+            return _summed_up(self.encoded(format, format.take(examples, rows), examples, rows, 0))
+
+        may_use_workers = host_cores() > 1 and examples.example_bytes < LEAST_BYTES_FOR_THREADS
+        one, before = results(), snapshot(self._function) if may_use_workers else None
+        if one == results():
+            self._workers = Workers() if before and snapshot(self._function) == before else None
             return one
         console.warn(
             f"The augment function {self.name} gave two results for one example, so a run cannot be repeated or "
@@ -72,27 +95,12 @@ class Augmentation:
         )
         return []
 
-    def _change(
-        self, examples: Examples, entries: dict[str, _Entry], corners: dict[str, tuple], row: int, epoch: int
-    ) -> None:
-        example = {name: np.array(entry.targets[0][corners[name]], entry.dtype) for name, entry in entries.items()}
-        shapes = {name: value.shape for name, value in example.items()}
-        try:
-            result = self._function(example, np.random.default_rng([self._seed, epoch, row]))
-        except (Exception, SystemExit):
-            with blaming(f"{self._where(examples, row)} failed"):
-                raise
-        if not isinstance(result, Mapping) or result.keys() != entries.keys():
-            found = f"the keys {console.some(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
-            raise InputError(f"{self._where(examples, row)} gave {found}. Return a dict of {console.some(entries)}.")
-        for name, entry in entries.items():
-            if fault := _fault(result[name], entry, shapes[name]):
-                raise InputError(f"{self._where(examples, row)} changed {name!r} {fault}")
-            for target in entry.targets:
-                target[corners[name]] = np.asarray(result[name])[()]
-
     def _where(self, examples: Examples, row: int) -> str:
         return f"{examples.columns[0].locate(row)}: the augment function {self.name}"
+
+
+def _begin_alike(one: np.ndarray, other: np.ndarray) -> bool:
+    return np.array_equal(one[:1], other[:1], equal_nan=one.dtype.kind == "f")
 
 
 def _summed_up(batch: Batch[np.ndarray]) -> list[float]:
@@ -108,34 +116,17 @@ def _summed_up(batch: Batch[np.ndarray]) -> list[float]:
     return sums
 
 
-def _entries(batch: Batch[np.ndarray], examples: Examples) -> dict[str, _Entry]:
-    entries = {name: _Entry(column, column.fed_dtype, [batch.inputs[name]]) for name, column in examples.inputs.items()}
+def _entries(batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray) -> dict[str, Entry]:
+    entries = {name: Entry(it.fed_dtype, it.shapes(rows), [batch.inputs[name]]) for name, it in examples.inputs.items()}
     for name, values in batch.labels.items():
         column = examples.labels[name]
-        if name in entries and entries[name].column is column:  # An autoencoder's label follows its input.
+        if examples.inputs.get(name) is column:  # An autoencoder's label follows its input.
             entries[name].targets.append(values)
         else:
-            entries[f"{name}_label" if name in entries else name] = _Entry(column, column.dtype, [values])
+            entries[f"{name}_label" if name in entries else name] = Entry(column.dtype, column.shapes(rows), [values])
     if weights := examples.weights:
-        entries.setdefault(serving_name(weights.key), _Entry(weights, weights.dtype, [batch.weights]))
+        entries.setdefault(serving_name(weights.key), Entry(weights.dtype, weights.shapes(rows), [batch.weights]))
     return entries
-
-
-def _fault(value: Any, entry: _Entry, shape: tuple[int, ...]) -> str | None:
-    try:
-        array, dtype = np.asarray(value), entry.dtype
-    except ValueError:
-        return "to rows of different lengths. Return an array of its shape."
-    if array.shape != shape:
-        return f"from the shape {shape} to {array.shape}. Keep its shape: after a crop, pad or resize it back."
-    if dtype.kind in "SU":
-        return None if array.dtype.kind in "SU" else f"from text to {array.dtype}. Return text."
-    if dtype.kind == "f":
-        fits = array.dtype.kind in "biuf"
-    else:  # Fractions in place of pixels or classes would be lost in the cast.
-        with np.errstate(invalid="ignore"):
-            fits = array.dtype.kind in "biuf" and np.array_equal(array.astype(dtype), array)
-    return None if fits else f"from {dtype} to {array.dtype}, with values that do not fit. Round and clip them."
 
 
 def _unusable(batch: Batch[np.ndarray], format: BatchFormat) -> Iterator[tuple[str, np.ndarray]]:

@@ -16,7 +16,8 @@ from tapetrain.base.runtime import tf
 from tapetrain.base.user_code import UsersCode
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.prepared import open_data
-from tapetrain.data.streaming.augmentation import Augment, augmentation_of
+from tapetrain.data.streaming.augment_calls import Augment
+from tapetrain.data.streaming.augmentation import augmentation_of
 from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching, plan_batching
 from tapetrain.data.streaming.loader import Loader

@@ -22,7 +22,6 @@ T = TypeVar("T")
 Read = Callable[[], Batch[np.ndarray]]
 # Threads gain only while Python's lock is released, and that lasts for one copy or one system call.
 LEAST_BYTES_PER_READ = 2**20
-LEAST_AUGMENTED_BYTES = 2**16  # Of an example. NumPy keeps the lock in short operations.
 _MEMORY_SHARE_AHEAD = 1 / 32
 
 
@@ -52,10 +51,10 @@ class Reader:
         """Give the results of deferred reads in order, while as many threads as gain work on the next ones."""
         read_bytes = examples_per_read * self.examples.example_bytes
         fitting = int(_MEMORY_SHARE_AHEAD * host_memory_bytes() // read_bytes)
-        threads = min(self.cores, fitting, self._threads_that_gain())
-        if threads < 2 or read_bytes < LEAST_BYTES_PER_READ:
-            return map(call, reads)
-        return ahead(call, reads, threads)
+        threads, gains = min(self.cores, fitting, MOST_THREADS), read_bytes >= LEAST_BYTES_PER_READ
+        if self.augmentation:
+            gains = self.augmentation.gains_from_readers(self.examples.example_bytes, examples_per_read)
+        return ahead(call, reads, threads) if gains and threads > 1 else map(call, reads)
 
     def _read_rows(self, epoch: int, examples: Examples, rows: np.ndarray) -> Batch[np.ndarray]:
         inputs = {}
@@ -66,7 +65,3 @@ class Reader:
         if self.augmentation:
             return self.augmentation.encoded(self.format, taken, examples, rows, epoch)
         return self.format.encode(taken)
-
-    def _threads_that_gain(self) -> int:
-        augments_small_examples = self.augmentation and self.examples.example_bytes < LEAST_AUGMENTED_BYTES
-        return 1 if augments_small_examples else MOST_THREADS

@@ -98,6 +98,8 @@ class Stream:
         with suppress(signals.Stopped):  # Freeing the iterator waits for the read in progress.
             signals.interruptibly(last_reference.clear)
         self._sources.clear()
+        if augmentation := self._packer.loader.augmentation:
+            augmentation.end_workers()
 
 
 def _flattened(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
