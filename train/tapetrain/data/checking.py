@@ -3,29 +3,46 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from itertools import starmap
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tapetrain.base import console, spelling
 from tapetrain.base.errors import InputError
+from tapetrain.base.hardware import host_cores
 from tapetrain.base.heads import as_label
 from tapetrain.base.peers import Peers
 from tapetrain.data.examples import Examples
-from tapetrain.data.moments import Moments
+from tapetrain.data.moments import MOST_CHECKING_THREADS, Moments
 from tapetrain.data.needs import DataNeeds
 from tapetrain.data.per_row import PerRow
 from tapetrain.data.row_set import RowSet
 from tapetrain.data.statistics import MAX_CLASSES, LabelStatistics, Statistics, merged
+from tapetrain.formats import members
 from tapetrain.formats.columns import Column, Share, consecutive
 from tapetrain.settings import Settings
+from tapetrain.storage.spans import ahead
 
 _MOST_TARGET_COLUMNS = 1024
 _MOST_FEATURES = 2**18  # With more features, all share one mean and variance: checkpoints hold them.
 _SAMPLE_PLACES, _SAMPLE_ROWS, _SAMPLE_BYTES = 64, 64, 2**20
 _MOST_MEASURED_BYTES = 2**28  # Of inputs that have been checked already.
-Listener = Callable[[str, int, np.ndarray], None]  # Gets an input's name, and some examples with their first row.
-Chunks = Iterator[tuple[int, np.ndarray]]  # Each with its first row.
+_MOST_BYTES_AHEAD, _MOST_CHUNKS_IN_A_TASK = 2**27, 1024
+T = TypeVar("T")
+# Gets an input's name, and some examples with their first row. Several threads call it, for different rows.
+Listener = Callable[[str, int, np.ndarray], None]
+Chunk = tuple[int, np.ndarray]  # With its first row.
+Look = Callable[[int, np.ndarray], T]
+
+
+class _Seen(NamedTuple):
+    """What a chunk of an input shows."""
+
+    values: np.ndarray  # Those that count in the statistics.
+    has_nan: bool
+    ends: tuple[int, ...]  # The least and the greatest value, where they matter.
 
 
 @dataclass(frozen=True)
@@ -93,7 +110,7 @@ class _Pass:
         if examples.weights:
             self._check_weights(examples.weights)
         for name, column in examples.labels.items():
-            chunks = (self._ours(start, chunk) for start, chunk in self._read(column))
+            chunks = self._read(column, self._ours)
             found.labels[name] = _label_statistics(column, chunks, spelling.literal(ignored[name]))
         for name, column in examples.inputs.items():
             self._check_input(name, column, found, measure_inputs)
@@ -111,39 +128,52 @@ class _Pass:
         # An Embedding needs a row for the greatest id, which a sample may miss.
         may_be_tokens = column.dtype.kind in "iu" and column.dtype.itemsize > 1 and len(column.shape) == 1
         is_sampled = self.check.quick and not (self.builds_a_model and may_be_tokens and self.examples.subset is None)
-        for start, chunk in self._sample(column, takes_nan) if is_sampled else self._read(column, takes_nan):
-            if self.listen:
-                self.listen(name, start, chunk)
-            if not is_numbers:
-                continue
-            if takes_nan and chunk.dtype.kind == "f" and np.isnan(chunk.min(initial=0)):
-                # A sample will measure such an input, so the moments are not used.
-                found.with_nan, chunk = sorted({*found.with_nan, name}), np.nan_to_num(chunk)
-            chunk = self._ours(start, chunk)
+        look = partial(self._look, name, column, is_numbers)
+        for chunk, has_nan, ends in (self._sample if is_sampled else self._read)(column, look, takes_nan):
+            if has_nan:
+                found.with_nan = sorted({*found.with_nan, name})
             if moments:
                 moments.add(chunk)
-            if chunk.size and (column.dtype.kind in "iu" or len(column.shape) <= 1):
-                ends = (int(chunk.min()), int(chunk.max()), *found.ranges.get(name, ()))
+            if ends:
+                ends = (*ends, *found.ranges.get(name, ()))
                 found.ranges[name] = min(ends), max(ends)
         if moments:
             found.inputs[name] = moments.result()
 
-    def _read(self, column: Column, takes_nan: bool = False) -> Chunks:
+    def _look(self, name: str, column: Column, is_numbers: bool, start: int, chunk: np.ndarray) -> _Seen:
+        if self.listen:
+            self.listen(name, start, chunk)
+        if not is_numbers:
+            return _Seen(chunk, False, ())
+        has_nan = self.examples.takes_nan and chunk.dtype.kind == "f" and bool(np.isnan(chunk.min(initial=0)))
+        # A sample will measure an input with NaN, so its moments are not used.
+        chunk = self._ours(start, np.nan_to_num(chunk) if has_nan else chunk)
+        has_range = chunk.size and (column.dtype.kind in "iu" or len(column.shape) <= 1)
+        return _Seen(chunk, has_nan, (int(chunk.min()), int(chunk.max())) if has_range else ())
+
+    def _read(self, column: Column, look: Look[T], takes_nan: bool = False) -> Iterator[T]:
+        """Check each chunk and `look` at it, on several threads. The results come in order."""
+
+        def checked(chunks: list[Chunk]) -> list[T]:
+            for start, chunk in chunks:
+                check_finite(column, start, chunk, takes_nan)
+            self.progress.advance(sum(chunk.nbytes for _, chunk in chunks))
+            return list(starmap(look, chunks))
+
         share = Share(self.index, self.count)
-        for start, chunk in column.scan_share(share):
-            check_finite(column, start, chunk, takes_nan)
-            yield start, chunk
-            self.progress.advance(chunk.nbytes)
+        threads = min(host_cores(), MOST_CHECKING_THREADS, max(_MOST_BYTES_AHEAD // self.examples.example_bytes, 1))
+        for results in ahead(checked, _in_tasks(column.scan_share(share)), threads):
+            yield from results
         column.stored.verify([checksum for of_host in self.peers.gather(share.checksums) for checksum in of_host])
 
-    def _sample(self, column: Column, takes_nan: bool) -> Chunks:
+    def _sample(self, column: Column, look: Look[T], takes_nan: bool) -> Iterator[T]:
         """Read a few consecutive rows at evenly spaced places, since each seek is costly on slow storage."""
         count = 1 if column.ragged else min(max(_SAMPLE_BYTES // self.examples.example_bytes, 1), _SAMPLE_ROWS)
         for start in range(0, len(column), max(len(column) // self.places, count))[self.index :: self.count]:
             rows = np.arange(start, min(start + count, len(column)))
             for run in consecutive(rows[column.is_here(rows)]):
                 check_finite(column, int(run[0]), chunk := column.take(run), takes_nan)
-                yield int(run[0]), chunk
+                yield look(int(run[0]), chunk)
 
     def _ours(self, start: int, chunk: np.ndarray) -> np.ndarray:
         if (subset := self.examples.subset) is None and self.weightless is None:
@@ -155,7 +185,7 @@ class _Pass:
     def _check_weights(self, column: Column) -> None:
         any_above_zero, per_row = False, PerRow(len(column), self.peers)
         is_zero = per_row.zeros(np.uint8)
-        for start, chunk in self._read(column):
+        for start, chunk in self._read(column, lambda start, chunk: (start, chunk)):
             if chunk.min() < 0:
                 row = start + int(np.argwhere(chunk < 0)[0, 0])
                 raise InputError(f"{column.locate(row)} is a negative weight. Weights must be 0 or more.")
@@ -166,6 +196,18 @@ class _Pass:
             self.weightless = RowSet(np.packbits(is_zero, bitorder="little")) if is_zero.any() else None
         if not any(self.peers.gather(any_above_zero)):
             raise InputError(f"Every weight of {column.origin} is 0. Set weight_key=[] for no weights.")
+
+
+def _in_tasks(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
+    """Group chunks into enough work to repay handing it to a thread."""
+    task, size = list[Chunk](), 0
+    for start, chunk in chunks:
+        task.append((start, chunk))
+        size += chunk.nbytes
+        if size >= members.CHUNK_BYTES // 2 or len(task) == _MOST_CHUNKS_IN_A_TASK:
+            yield task
+            task, size = [], 0
+    yield task
 
 
 def checked_scan(column: Column, takes_nan: bool = False) -> Iterator[np.ndarray]:

@@ -1,12 +1,17 @@
 """The mean and variance of a stream of values, in flat memory."""
 
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from tapetrain.base.hardware import host_cores
 from tapetrain.base.inputs import InputStatistics
 
-_CHUNK_VALUES = 2**17
+MOST_CHECKING_THREADS = 6  # Each holds some chunks, and more would queue for Python's lock.
+_CHUNK_VALUES, _TASK_VALUES = 2**17, 2**20
 _FEWEST_ROWS = 32  # Merging a chunk into the totals costs as much as summing some rows.
 _WIDE = 256
 
@@ -35,11 +40,13 @@ class Moments:
 
     def __init__(self, features: int) -> None:
         self.features = features
-        self._fold = max(_WIDE // features, 1)  # NumPy sums wide rows much faster than narrow ones.
-        width = features * self._fold
-        self._buffer = np.empty(max(_CHUNK_VALUES // width, _FEWEST_ROWS) * width, np.float32)
+        self._width = features * max(_WIDE // features, 1)  # NumPy sums wide rows much faster than narrow ones.
+        self._chunk_values = max(_CHUNK_VALUES // self._width, _FEWEST_ROWS) * self._width
+        self._buffer = np.empty(max(_TASK_VALUES // self._chunk_values, 1) * self._chunk_values, np.float32)
         self._filled = 0
         self._total = Summary(0, np.zeros(features), np.zeros(features))
+        self._threads = min(host_cores(), MOST_CHECKING_THREADS)
+        self._pool, self._coming = ThreadPoolExecutor(self._threads), deque[Future[list[Summary]]]()
 
     def add(self, values: np.ndarray) -> None:
         flat = values.reshape(-1)
@@ -49,23 +56,38 @@ class Moments:
             flat = flat[len(room) :]
             self._filled += len(room)
             if self._filled == len(self._buffer):
-                self._merge(self._buffer.reshape(-1, self._fold * self.features))
+                self._coming.append(self._pool.submit(self._of_chunks, self._buffer))
+                self._buffer, self._filled = np.empty_like(self._buffer), 0
+                if len(self._coming) > self._threads:
+                    self._merge(self._coming.popleft().result())
 
     def result(self) -> InputStatistics:
-        if self._filled:
-            self._merge(self._buffer[: self._filled].reshape(-1, self.features).astype(np.float64))
+        while self._coming:
+            self._merge(self._coming.popleft().result())
+        whole, rest = np.split(self._buffer[: self._filled], [self._filled - self._filled % self._chunk_values])
+        self._merge(self._of_chunks(whole))
+        if len(rest):
+            self._merge(self._summaries(rest.reshape(1, -1, self.features).astype(np.float64)))
+        self._filled = 0
         return self._total.statistics()
 
-    def _merge(self, rows: np.ndarray) -> None:
+    def _merge(self, summaries: list[Summary]) -> None:
+        self._total = reduce(Summary.merged, summaries, self._total)
+
+    def _of_chunks(self, values: np.ndarray) -> list[Summary]:
+        return self._summaries(values.reshape(-1, self._chunk_values // self._width, self._width))
+
+    def _summaries(self, chunks: np.ndarray) -> list[Summary]:
+        """Sum several chunks in each operation. After short ones, threads would queue for Python's lock."""
+        count, rows, width = chunks.shape
+        by_feature, size = (count, width // self.features, self.features), rows * width // self.features
         # Around one of the chunk's own values, float32 sums lose nothing to a large offset.
-        origin = rows[0, : self.features].copy()
+        origins = chunks[:, 0, : self.features]
         with np.errstate(over="ignore", invalid="ignore"):
-            offsets = rows - np.tile(origin, rows.shape[1] // self.features)
-            sums = np.einsum("ij->j", offsets).reshape(-1, self.features).sum(axis=0, dtype=np.float64)
-            squares = np.einsum("ij,ij->j", offsets, offsets).reshape(-1, self.features).sum(axis=0, dtype=np.float64)
-        if rows.dtype == np.float32 and not np.isfinite(squares).all():
-            return self._merge(rows.astype(np.float64))
-        count = rows.size // self.features
-        chunk = Summary(count, origin + sums / count, np.maximum(squares - sums**2 / count, 0))
-        self._total = self._total.merged(chunk)
-        self._filled = 0
+            offsets = chunks - np.tile(origins, width // self.features)[:, None]
+            sums = np.einsum("cij->cj", offsets).reshape(by_feature).sum(axis=1, dtype=np.float64)
+            squares = np.einsum("cij,cij->cj", offsets, offsets).reshape(by_feature).sum(axis=1, dtype=np.float64)
+        if chunks.dtype == np.float32 and not np.isfinite(squares).all():
+            return self._summaries(chunks.astype(np.float64))
+        means, squares = origins + sums / size, np.maximum(squares - sums**2 / size, 0)
+        return [Summary(size, *of_chunk) for of_chunk in zip(means, squares, strict=True)]
