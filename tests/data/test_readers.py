@@ -1,5 +1,6 @@
 """Any number of reading threads gives the same packs, and memory is used again only once nothing refers to it."""
 
+import signal
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +17,9 @@ from epochs import loader_of, read_epoch
 from support import assert_identical, objects, prepared, save, table, trained, weights_of
 from table_support import customers
 from tapetrain import InputError, JobError
+from tapetrain.base import signals
 from tapetrain.base.recycling import Recycler
+from tapetrain.data import checking, moments
 from tapetrain.data.streaming.augmentation import Augmentation
 from tapetrain.data.streaming.packs import Packer
 from tapetrain.data.streaming.stream import Stream
@@ -165,3 +168,59 @@ def test_a_scan_on_threads_finds_damage_and_a_file_that_shrinks_is_named(from_di
     path.write_bytes(content)
     with pytest.raises(InputError, match="its checksum does not match"):
         prepared(path)
+
+
+@pytest.mark.parametrize("shape", [(9000, 3), (700, 5, 8), (150, 300)])
+def test_the_checking_pass_finds_the_same_on_any_number_of_cores(shape, from_disk, monkeypatch):
+    monkeypatch.setattr(moments, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(moments, "_TASK_VALUES", 20_000)
+    monkeypatch.setattr("tapetrain.formats.members.CHUNK_BYTES", 1000)
+    x = np.random.default_rng(0).normal(1000, 3, shape).astype(np.float32)
+    path, found = save("train.npz", X=x, y=np.arange(len(x)) % 3), []
+    for cores in (1, 6):
+        for module in (checking, moments):
+            monkeypatch.setattr(module, "host_cores", lambda cores=cores: cores)
+        found.append(prepared(path).statistics["train"])
+    assert found[0] == found[1]
+    exact = x.reshape(-1, shape[-1]).astype(np.float64)
+    np.testing.assert_allclose(found[0].inputs["X"].mean, exact.mean(axis=0), rtol=1e-8)
+    np.testing.assert_allclose(found[0].inputs["X"].variance, exact.var(axis=0), rtol=1e-5)
+
+
+def test_the_checking_pass_names_the_first_bad_row_on_any_number_of_cores(from_disk, monkeypatch):
+    monkeypatch.setattr(checking, "host_cores", lambda: 6)
+    x = np.ones((400, 8), np.float32)
+    x[123:] = np.inf
+    with pytest.raises(InputError, match="Row 123 of"):
+        prepared(save("train.npz", X=x, y=np.arange(400) % 2))
+
+
+def test_a_dataset_reads_on_into_its_next_epoch_and_an_abandoned_one_counts(many_readers, from_disk, monkeypatch):
+    monkeypatch.setattr("tapetrain.data.streaming.packs.PACK_BYTES", 300)
+    path = save("train.npz", X=X, y=Y % 2)
+    dataset, loader = tapetrain.dataset(path, 7), loader_of(prepared(path))
+    for epoch in range(5):
+        expected = X[loader.rows(epoch, Y)]
+        if epoch == 2:
+            np.testing.assert_array_equal(next(iter(dataset))[0], expected[:7])
+        else:
+            np.testing.assert_array_equal(np.concatenate([x for x, _ in dataset]), expected)
+
+
+def test_values_of_another_type_are_cast_in_parts(either_way, monkeypatch):
+    monkeypatch.setattr("tapetrain.data.examples._CAST_BYTES", 200)
+    loader = loader_of(prepared(save("train.npz", X=X / 7, y=Y)), batch_size=37)
+    assert_identical([read_epoch(loader)["X"]], [(X / 7).astype(np.float32)[loader.rows(0, Y)]])
+
+
+def test_a_signal_ends_the_wait_for_a_read_that_hangs(from_disk):
+    rows, release = Rows(thread_safe=True), threading.Event()
+    loader = loader_of(prepared({"X": rows, "y": Y}))
+    rows._inside = lambda: release.wait(60)
+    with signals.handled(), signals.deferred(), closing(Stream(Packer(loader))) as stream:
+        signals.relay(signal.SIGTERM)
+        try:
+            with pytest.raises(signals.Stopped):
+                next(stream.of_epoch(0))
+        finally:
+            release.set()

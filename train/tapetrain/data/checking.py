@@ -204,7 +204,7 @@ def _in_tasks(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
     for start, chunk in chunks:
         task.append((start, chunk))
         size += chunk.nbytes
-        if size >= members.CHUNK_BYTES // 2 or len(task) == _MOST_CHUNKS_IN_A_TASK:
+        if size >= 2 * members.CHUNK_BYTES or len(task) == _MOST_CHUNKS_IN_A_TASK:
             yield task
             task, size = [], 0
     yield task

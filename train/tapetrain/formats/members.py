@@ -11,7 +11,7 @@ from tapetrain.base.errors import InputError
 from tapetrain.base.schema import TableColumn
 from tapetrain.storage.file import File, Place, Ranges
 
-CHUNK_BYTES = 2**22  # How much a scan gives at a time. Threads that work on less queue for Python's lock.
+CHUNK_BYTES = 2**20  # How much a scan gives at a time.
 _LONGEST_READ = 2**30  # One read gives under 2 GiB.
 
 

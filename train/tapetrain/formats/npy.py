@@ -27,7 +27,7 @@ from tapetrain.storage.spans import MOST_THREADS, ahead
 
 _HEADER_BYTES = 10_016  # NumPy's own limit on a header, and what comes before it.
 _TRANSPOSE_BYTES = 2**25
-_MOST_BYTES_AHEAD = 2**27
+_CHUNKS_IN_A_READ, _MOST_BYTES_AHEAD = 4, 2**27
 _THREADS_FOR_A_DISK = 4  # With fewer, it would stand idle between reads.
 _MOST_RANGES = 2**12  # A range costs more memory than a short one holds.
 
@@ -60,7 +60,7 @@ class NpyMember(MemberInFile):
 
     def scan(self) -> Iterator[np.ndarray]:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        if not (self.fortran or self.deflated) and self.data_size > members.CHUNK_BYTES:
+        if not (self.fortran or self.deflated) and self.data_size > _CHUNKS_IN_A_READ * members.CHUNK_BYTES:
             yield from self._scan_on_threads(row_bytes)
         elif not self.fortran:
             for chunk in read_bytes(self, max(members.CHUNK_BYTES // row_bytes, 1) * row_bytes):
@@ -83,16 +83,16 @@ class NpyMember(MemberInFile):
         assert stored
 
         def read(first: int) -> tuple[np.ndarray, int]:
-            part = recycler.empty((min(step, self.shape[0] - first), *self.shape[1:]), self.dtype)
+            part = recycler.empty((min(_CHUNKS_IN_A_READ * step, self.shape[0] - first), *self.shape[1:]), self.dtype)
             stored.read(np.arange(first, first + len(part)), row_bytes, part)
             return part, isal_zlib.crc32(part.reshape(-1).view(np.uint8).data)
 
         checksums = []
         threads = MOST_THREADS if self.file.slow else min(max(host_cores(), _THREADS_FOR_A_DISK), MOST_THREADS)
-        threads = max(min(threads, _MOST_BYTES_AHEAD // row_bytes), 1)
-        for part, crc in ahead(read, range(0, self.shape[0], step), threads):
+        threads = max(min(threads, _MOST_BYTES_AHEAD // (_CHUNKS_IN_A_READ * row_bytes)), 1)
+        for part, crc in ahead(read, range(0, self.shape[0], _CHUNKS_IN_A_READ * step), threads):
             checksums.append((crc, part.nbytes))
-            yield part
+            yield part  # Whole, since threads that work on less queue for Python's lock.
         self.verify_parts(checksums)
 
     def whole(self) -> np.ndarray:
