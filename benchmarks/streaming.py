@@ -1,6 +1,6 @@
 """How well the data keeps up: from the page cache, from a cold disk, as windows, augmented, deflated, and from S3.
 
-python benchmarks/streaming.py [rows] [readers] [cold] [windows] [augment] [deflated] [s3]
+python benchmarks/streaming.py [rows] [shards] [readers] [cold] [windows] [augment] [deflated] [s3]
 That runs all cases, or those named. `cold` needs 4 GB of temporary disk.
 """
 
@@ -62,6 +62,19 @@ def rows(folder: Path) -> None:
                 compare(title, len(x), "rows", contenders, 3)
 
 
+def shards(folder: Path) -> None:
+    """The same 1 GB as one archive and as a hundred, on a host too small to hold it."""
+    x = RANDOM.random((156_200, 1600), np.float32)
+    for count in (1, 100):
+        (folder / str(count)).mkdir()
+        for number, part in enumerate(np.split(x, count)):
+            np.savez(folder / f"{count}/{number}.npz", X=part, y=np.arange(len(part)) % 2)
+    with never_held():
+        one, many = (partial(drain, tapetrain.dataset(folder / str(count), 256)) for count in (1, 100))
+    contenders: dict[str, Any] = {"tapetrain, 100 shards": many, "one archive": one}
+    compare("The stream alone: shuffled rows of 6.4 kB", len(x), "rows", contenders, 5, always_warm=True)
+
+
 def turn_and_blur(example: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
     image = np.rot90(example["X"], rng.integers(4))
     return example | {"X": (image + np.roll(image, 1, 0) + np.roll(image, 1, 1)) / 3}
@@ -97,7 +110,14 @@ def readers(folder: Path) -> None:
 def cold(folder: Path) -> None:
     """One whole epoch, with the file dropped from the page cache before each measurement."""
     path = Path(str(demo.write_data(folder, 4 * 10**9).train))
-    dataset = tapetrain.dataset(path, 640, shuffle="blocks", check="quick")
+    fresh = []
+
+    def prepare() -> None:
+        """A dataset that has ended an epoch would have read the start of the next."""
+        fresh[:] = [tapetrain.dataset(path, 640, shuffle="blocks", check="quick")]
+        evict(path)
+
+    prepare()
 
     def read_through() -> None:
         with path.open("rb", buffering=0) as file:
@@ -105,8 +125,8 @@ def cold(folder: Path) -> None:
             while file.readinto(buffer):
                 pass
 
-    contenders = {"tapetrain, shuffle=blocks": lambda: drain(dataset), "a plain sequential read": read_through}
-    compare("The stream alone: 6.4 kB rows of a cold 4 GB archive", 625_000, "rows", contenders, 5, lambda: evict(path))
+    contenders = {"tapetrain, shuffle=blocks": lambda: drain(fresh[0]), "a plain sequential read": read_through}
+    compare("The stream alone: 6.4 kB rows of a cold 4 GB archive", 625_000, "rows", contenders, 5, prepare)
 
 
 def windows(folder: Path) -> None:
@@ -168,7 +188,7 @@ def show(title: str, result: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (rows, readers, cold, windows, augment, deflated, s3)}
+    cases = {case.__name__: case for case in (rows, shards, readers, cold, windows, augment, deflated, s3)}
     for name in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
             cases[name](Path(scratch))
