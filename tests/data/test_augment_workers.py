@@ -1,22 +1,30 @@
 """Small examples are augmented in other processes, and only where that gives what the job's own process would."""
 
 import gc
+import logging
 import os
+import signal
+import subprocess
 import sys
 import threading
+import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import scipy.ndimage
 import tensorflow as tf
+from PIL import Image
 
 import tapetrain
 from epochs import loader_of, read_epoch
 from support import objects, prepared
 from tapetrain import InputError
 from tapetrain.base.user_code import UsersCode
-from tapetrain.data.streaming import augment_workers, augmentation
+from tapetrain.data.streaming import augment_snapshot, augment_workers, augmentation
 from tapetrain.data.streaming.augmentation import Augmentation
 
 X = np.random.default_rng(0).random((600, 5), np.float32)
@@ -63,6 +71,33 @@ def test_workers_give_each_example_its_own_random_numbers(answers):
     assert answers == [True, True]
 
 
+@dataclass(frozen=True)
+class Blur:
+    size: int
+
+    def __call__(self, example, rng):
+        return example | {"X": scipy.ndimage.uniform_filter(example["X"], self.size)}
+
+
+def mirrored(way, example, rng):
+    return example | {"X": np.asarray(Image.fromarray(example["X"][None]).transpose(way))[0]}
+
+
+@pytest.mark.parametrize("function", [Blur(3), Blur(2).__call__, partial(mirrored, Image.Transpose.FLIP_LEFT_RIGHT)])
+def test_workers_run_objects_and_libraries_for_arrays(function, answers):
+    expected = [function({"X": row}, None)["X"] for row in X]
+    np.testing.assert_array_equal(read_epoch(loader_with(function))["X"], expected)
+    assert answers == [True, True]
+
+
+def test_a_dataset_augments_no_example_before_its_epoch():
+    strength = [0]
+    data = {"X": np.zeros((5000, 5), np.float32), "y": np.arange(5000) % 2}
+    dataset = tapetrain.dataset(data, 500, augment=lambda example, _: example | {"X": example["X"] + strength[0]})
+    for strength[0] in range(3):
+        assert all((x.numpy() == strength[0]).all() for x, _ in dataset)
+
+
 def test_padded_examples_text_labels_and_weights_come_back(answers):
     def change(example, rng):
         return {"X": example["X"][::-1], "y": "a longer name", "weights": example["weights"] * 2}
@@ -91,21 +126,30 @@ def change(example, rng):
         ("import knobs", "", "knobs.STRENGTH", True),
         ("from knobs import strength", "", "strength()", True),
         ("", "import knobs", "knobs.STRENGTH", False),
+        ("import knobs", "", "globals()['knobs'].STRENGTH", False),
+        ("import knobs, sys", "", "sys.modules['knobs'].STRENGTH", False),
+        ("import knobs, os", "", "int(os.environ.get('STRENGTH', 0))", False),
+        ("import knobs\nfrom os import getenv", "", "int(getenv('STRENGTH', 0))", False),
+        ("import knobs", "import os", "int(os.getenv('STRENGTH', 0))", False),
     ],
 )
-def test_a_variable_that_a_callback_changes_is_followed(top, inside, strength, is_sent, answers, monkeypatch):
-    Path("knobs.py").write_text(HELPER)
+@pytest.mark.parametrize("folder", ["own", "site-packages"])
+def test_a_variable_that_a_callback_changes_is_followed(top, inside, strength, is_sent, folder, answers, monkeypatch):
+    Path(folder).mkdir()
+    Path(folder, "knobs.py").write_text(HELPER)
+    monkeypatch.syspath_prepend(Path(folder).resolve())
     Path("changes.py").write_text(CHANGES.format(top=top, inside=inside, strength=strength))
-    monkeypatch.setenv("PYTHONPATH", os.getcwd())
+    monkeypatch.setenv("PYTHONPATH", str(Path(folder).resolve()))
     loader = loader_with(UsersCode().function("changes.py:change"))
     try:
         for value in (0, 5, 9):
             sys.modules["knobs"].STRENGTH = value
+            monkeypatch.setenv("STRENGTH", str(value))
             expected = X + (value * (DATA["y"] == 1))[:, None]
             np.testing.assert_array_equal(read_epoch(loader)["X"], expected.astype(np.float32))
     finally:
         del sys.modules["knobs"]
-    assert answers == ([True] * 6 if is_sent else [False])
+    assert answers == [True] * 6 * (is_sent and folder == "own")
 
 
 @pytest.mark.parametrize("is_rare", [False, True])
@@ -123,7 +167,13 @@ def test_what_a_function_records_is_recorded_in_the_job_once(is_rare):
     assert seen == X[2::3, 0].tolist()
 
 
-def test_a_worker_that_differs_is_not_believed(answers):
+@pytest.fixture
+def os_is_allowed(monkeypatch):
+    """So that a function can tell which process it is in."""
+    monkeypatch.setattr(augment_snapshot, "_STATELESS", augment_snapshot._STATELESS | {"os", "time"})
+
+
+def test_a_worker_that_differs_is_not_believed(answers, os_is_allowed):
     def by_process(example, rng, job=os.getpid()):  # noqa: B008
         return add_noise(example, rng) if os.getpid() == job else example
 
@@ -150,12 +200,13 @@ def holding(value):
     [
         lambda: importing_tensorflow,
         lambda: dying_in_a_worker,
+        lambda: holding(logging.getLogger()),
         lambda: holding(threading.Lock()),
         lambda: holding(tf.Variable(1)),
         lambda: holding(np.zeros(10**6)),
     ],
 )
-def test_a_function_that_no_worker_can_run_runs_in_the_job(make, answers):
+def test_a_function_that_no_worker_can_run_runs_in_the_job(make, answers, os_is_allowed):
     np.testing.assert_array_equal(read_epoch(loader_with(make()))["X"], X + noise(0))
     assert not any(answers)
 
@@ -170,6 +221,46 @@ def test_a_mistake_in_a_worker_names_its_row_and_line():
     armed.append(True)
     with pytest.raises(InputError, match=r"Row 444 of .* function fail failed: .*division by zero \(at .*, line \d+"):
         read_epoch(loader)
+
+
+STALLING = """
+import numpy as np, tapetrain
+from tapetrain.data.streaming import augmentation
+augmentation.host_cores = lambda: 2
+stalls = []
+
+def change(example, rng):
+    while stalls and example["y"]:
+        pass
+    return example
+
+def try_out(*arguments, real=augmentation.Augmentation.try_out):
+    found = real(*arguments)
+    stalls.append(True)
+    return found
+
+augmentation.Augmentation.try_out = try_out
+data = {"X": np.random.rand(3000, 5), "y": np.arange(3000) % 2}
+tapetrain.fit("mlp", train=data, output="out", augment=change, batch_size=500, verbose=0)
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_ends_a_job_and_its_workers_while_the_function_hangs(number):
+    Path("job.py").write_text(STALLING)
+    with psutil.Popen([sys.executable, "job.py"], stderr=subprocess.DEVNULL) as job:
+        try:
+            while not (stalled := [child for child in job.children() if child.cpu_times().user > 2]):
+                assert job.poll() is None
+                time.sleep(0.2)
+            job.send_signal(number)
+            assert job.wait(30) == -number
+        finally:
+            if job.poll() is None:
+                job.kill()
+    _, left = psutil.wait_procs(stalled, timeout=10)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
 
 
 def test_workers_end_with_their_job(answers):

@@ -128,6 +128,16 @@ def test_a_range_past_the_end_is_never_left_unfilled(system):
         files[0].read_ranges([0, 950], [100, 100], np.empty(200, np.uint8))
 
 
+@pytest.mark.parametrize("kind", "SU")
+def test_text_of_shards_comes_whole_into_memory_that_held_other_text(kind, from_disk):
+    words = np.array(["catfish", "cat", "ox", "dog", "herring", "a"], kind)
+    for number in range(2):
+        save(f"data/{number}.npz", X=RANDOM.random((3, 2)), y=words[3 * number :][:3])
+    column, rows = prepared("data").train.labels["y"], np.array([4, 0, 1, 2, 5])
+    for old in ("", "ab"):
+        np.testing.assert_array_equal(column.take(rows, out=np.full(5, old, words.dtype)), words[rows])
+
+
 @given(
     shards=st.lists(st.tuples(st.integers(1, 6), st.integers(1, 3)), min_size=2, max_size=5),
     types=st.sampled_from([("<f4",), (">f8",), ("u1",), ("<f4", ">f4"), ("i2", "i8")]),

@@ -255,15 +255,17 @@ class StoredColumn(Column):
             return self.pieces[0].take(rows, run, out).astype(dtype, copy=False)
         owners = self._piece_of(rows)
         shape = self._shapes[owners].max(axis=0) if self.ragged else self.largest
-        fill_may_not_fit = self.ragged and (run or dtype != self.pieces[0].dtype)
-        local = self._local_rows if len(rows) and self._here[owners].all() and not fill_may_not_fit else None
-        read_dtype = self.pieces[0].dtype if local else dtype
+        is_local = self._local_rows and len(rows) and self._here[owners].all()
+        stored_dtype = self.pieces[0].dtype
+        # A fill need not fit in the stored type, and a run of shorter rows has gaps between them.
+        together = self._local_rows if is_local and not (self.ragged and (run or dtype != stored_dtype)) else None
+        read_dtype = stored_dtype if together else dtype
         if out is None or out.dtype != read_dtype:
             out = np.empty((len(rows), *([run] if run else ()), *shape), read_dtype)
         if self.ragged:
             out[...] = fill
-        if local:
-            local.read(owners, rows - self.starts[owners], run or 1, out)
+        if together:
+            together.read(owners, rows - self.starts[owners], run or 1, out)
             return out.astype(dtype, copy=False)
 
         def read_piece(places: np.ndarray) -> None:

@@ -23,7 +23,7 @@ class LocalRows:
         if not own or len({(piece.dtype, piece.shape[1:]) for piece in pieces}) != 1:
             return None
         files, starts = [], []
-        for piece in (piece if piece.is_here else own[0] for piece in pieces):
+        for piece in [piece if piece.is_here else own[0] for piece in pieces]:
             is_cut = piece.columns and not piece.copied
             if is_cut or not isinstance(piece.source, StoredRows) or not isinstance(piece.source.file, LocalFile):
                 return None
@@ -33,7 +33,7 @@ class LocalRows:
 
     def read(self, pieces: np.ndarray, rows: np.ndarray, run: int, out: np.ndarray) -> None:
         """Read `run` rows, from each of these rows of these pieces on, to the start of each row of `out`."""
-        row_bytes, stride = self._row_bytes[pieces], out[0].nbytes
+        row_bytes, stride = self._row_bytes[pieces], out[:1].nbytes
         lengths = row_bytes * run
         goes_on = (np.diff(pieces) == 0) & (np.diff(rows) == run) & (lengths[1:] == stride)
         firsts = first_of_each_run(goes_on, stride)

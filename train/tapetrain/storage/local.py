@@ -63,6 +63,7 @@ class LocalFile:
 
 def read_files(files: list[LocalFile], wanted: Wanted, out: np.ndarray) -> None:
     """Read ranges of several files into the contiguous array `out`."""
+    assert out.flags.c_contiguous, "or a copy would be filled"
     target, missing = out.reshape(-1).view(np.uint8), 0
     for some in _by_few_files(wanted) if len(files) > _MOST_OPEN else [wanted]:
         with ExitStack() as open_files:

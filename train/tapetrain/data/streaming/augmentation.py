@@ -14,7 +14,8 @@ from tapetrain.base.names import serving_name
 from tapetrain.base.user_code import UsersCode
 from tapetrain.data.examples import Examples
 from tapetrain.data.streaming.augment_calls import Augment, Calls, Entry
-from tapetrain.data.streaming.augment_workers import Workers, snapshot
+from tapetrain.data.streaming.augment_snapshot import snapshot
+from tapetrain.data.streaming.augment_workers import Workers
 from tapetrain.data.streaming.batch_format import BatchFormat
 
 _MOST_TRIED, _MOST_TRIED_BYTES = 64, 2**23
@@ -26,16 +27,13 @@ class Augmentation:
     def __init__(self, function: Augment, seed: int) -> None:
         self._function, self._seed = function, seed
         self.name = getattr(function, "__name__", type(function).__name__)
-        self._workers: Workers | None = None  # Only for a function that has been tried out.
+        self.workers = Workers()
+        self._suits_workers = False  # Known once the function has been tried out.
         self._one_at_a_time = threading.Lock()
 
     def gains_from_readers(self, example_bytes: int, examples_per_read: int) -> bool:
-        suits_workers = self._workers is not None and examples_per_read >= FEWEST_FOR_A_WORKER
-        return example_bytes >= LEAST_BYTES_FOR_THREADS or suits_workers
-
-    def end_workers(self) -> None:
-        """Each ends once it is done with its pack. New ones start when they are needed."""
-        self._workers = self._workers and Workers()
+        has_workers = self._suits_workers and examples_per_read >= FEWEST_FOR_A_WORKER
+        return example_bytes >= LEAST_BYTES_FOR_THREADS or has_workers
 
     def encoded(
         self, format: BatchFormat, batch: Batch[np.ndarray], examples: Examples, rows: np.ndarray, epoch: int
@@ -62,15 +60,15 @@ class Augmentation:
 
     def _run_small(self, calls: Calls, where: Callable[[int], str]) -> None:
         """Let a worker do the calls. If it cannot, or differs on the first example, workers are not asked again."""
-        if (workers := self._workers) and len(calls.rows) >= FEWEST_FOR_A_WORKER:
-            results = workers.results(self._function, calls)
+        if self._suits_workers and len(calls.rows) >= FEWEST_FOR_A_WORKER:
+            results = self.workers.results(self._function, calls)
             with self._one_at_a_time:
                 calls.part(slice(1)).run(self._function, where)
             if results and all(map(_begin_alike, calls.targets, results)):
                 for target, result in zip(calls.targets, results, strict=True):
                     target[...] = result
                 return
-            self._workers, calls = None, calls.part(slice(1, None))
+            self._suits_workers, calls = False, calls.part(slice(1, None))
         with self._one_at_a_time:
             calls.run(self._function, where)
 
@@ -84,10 +82,10 @@ class Augmentation:
         def results() -> list[float]:
             return _summed_up(self.encoded(format, format.take(examples, rows), examples, rows, 0))
 
-        may_use_workers = host_cores() > 1 and examples.example_bytes < LEAST_BYTES_FOR_THREADS
-        one, before = results(), snapshot(self._function) if may_use_workers else None
+        one = results()
+        before = snapshot(self._function) if examples.example_bytes < LEAST_BYTES_FOR_THREADS else None
         if one == results():
-            self._workers = Workers() if before and snapshot(self._function) == before else None
+            self._suits_workers = host_cores() > 1 and before is not None and snapshot(self._function) == before
             return one
         console.warn(
             f"The augment function {self.name} gave two results for one example, so a run cannot be repeated or "

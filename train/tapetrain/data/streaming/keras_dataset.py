@@ -1,6 +1,6 @@
 """`tapetrain.dataset`: the training part of the archives, in a job's order, for `model.fit`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -22,6 +22,7 @@ from tapetrain.data.streaming.batch_format import BatchFormat
 from tapetrain.data.streaming.batching import Batching, plan_batching
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.data.streaming.packs import MOST_AUGMENTED, pack_bytes_for
+from tapetrain.data.streaming.reader import Reader
 from tapetrain.data.streaming.stream import batch_spec, read_ahead
 from tapetrain.data.tasks import infer_heads
 from tapetrain.settings import Settings
@@ -51,23 +52,26 @@ def keras_dataset(channels: Channels, settings: Settings, augment: Augment | Non
     reads = Batching(examples, per_read, per_read)
     loader = Loader(data.train, format, data.order, reads, augmentation)
 
-    def packs_from(first_epoch: int) -> Iterator[Batch[np.ndarray]]:
-        reader = loader.reader()
-        spans = ((epoch, reads.batch(step)) for epoch in count(first_epoch) for step in range(reads.steps_per_epoch))
+    def packs_of(reader: Reader, epochs: Iterable[int]) -> Iterator[Batch[np.ndarray]]:
+        spans = ((epoch, reads.batch(step)) for epoch in epochs for step in range(reads.steps_per_epoch))
         deferred = (reader.deferred(epoch, np.arange(span.start, span.stop)) for epoch, span in spans)
         return reader.run_ahead(deferred, min(per_read, examples))
 
-    begun: dict[int, Iterator[Batch[np.ndarray]]] = {}  # Readers that have ended an epoch are already in the next.
+    # A reader that has ended an epoch is already reading the next, so it is kept for that one.
+    begun: dict[int, tuple[Reader, Iterator[Batch[np.ndarray]]]] = {}
 
     def generate() -> Iterator[tuple[Any, ...]]:
         epoch = next(epochs)
-        packs = begun.pop(epoch, None) or packs_from(epoch)
+        reader, packs = begun.pop(epoch, None) or (loader.reader(), None)
         begun.clear()
+        if augmentation:  # Not ahead of its epoch, since a callback may change the function in between.
+            packs = packs_of(reader, [epoch])
+        packs = packs or packs_of(reader, count(epoch))
         for inputs, targets, weights, _ in islice(packs, reads.steps_per_epoch):
             for name, table in class_weights.items():
                 weights = weights * table[targets[name].reshape(-1).astype(int)]
             yield tuple(tf.nest.flatten(as_fit_takes_it(inputs, targets, weights)))
-        begun[epoch + 1] = packs
+        begun[epoch + 1] = reader, packs
 
     def as_fit_takes_it(inputs: dict, targets: dict, weights: Any) -> tuple[Any, ...]:
         plain = [next(iter(part.values())) if len(part) == 1 else part for part in (inputs, targets) if part]

@@ -1,10 +1,13 @@
 """The tf.data side: a generator of packs, read ahead on another thread."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -99,7 +102,7 @@ class Stream:
             signals.interruptibly(last_reference.clear)
         self._sources.clear()
         if augmentation := self._packer.loader.augmentation:
-            augmentation.end_workers()
+            augmentation.workers.end()
 
 
 def _flattened(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
@@ -114,14 +117,31 @@ def _prepared(elements: Iterator[Any], spec: tuple[Pack, ...], prepare: Prepare)
 
 
 def _prefetched(elements: Iterator[Element], count: int) -> Iterator[Element]:
-    thread = ThreadPoolExecutor(1, "prefetch")
+    """Fetch on a daemon thread, which a read that hangs cannot keep Python waiting for."""
+    asked: SimpleQueue[Future[Element | None] | None] = SimpleQueue()
+
+    def fetch() -> None:
+        while outcome := asked.get():
+            if outcome.set_running_or_notify_cancel():
+                signals.fulfil(outcome, partial(next, elements, None))
+
+    def ask() -> Future[Element | None]:
+        asked.put(outcome := Future[Element | None]())
+        return outcome
+
+    (thread := threading.Thread(target=fetch, name="prefetch", daemon=True)).start()
+    coming = deque(ask() for _ in range(count))
     try:
-        coming = deque(thread.submit(next, elements, None) for _ in range(count))
-        while element := signals.result_of(coming.popleft()):
-            coming.append(thread.submit(next, elements, None))
+        while element := signals.result_of(coming[0]):
+            coming.popleft()
+            coming.append(ask())
             yield element
     finally:
-        thread.shutdown(wait=signals.received() is None, cancel_futures=True)
+        for outcome in coming:
+            outcome.cancel()
+        asked.put(None)
+        with suppress(signals.Stopped):
+            signals.interruptibly(thread.join)
 
 
 def read_ahead(
