@@ -31,6 +31,7 @@ class Workers:
     def __init__(self) -> None:
         self._all: list[_Worker] = []
         self._idle: list[_Worker] = []
+        self._ended = False
         self._lock = threading.Lock()
 
     def results(self, function: Augment, calls: Calls) -> list[np.ndarray] | None:
@@ -45,14 +46,19 @@ class Workers:
         return targets
 
     def end(self) -> None:
-        """End all workers, and cancel the packs that they are working on. New ones start when they are needed."""
+        """End all workers. Their packs are cancelled, and so are those still to come, until `begin` is called."""
         with self._lock:
-            ended, self._all, self._idle = self._all, [], []
-        for worker in ended:
+            running, self._all, self._idle, self._ended = self._all, [], [], True
+        for worker in running:
             worker.end()
+
+    def begin(self) -> None:
+        self._ended = False
 
     def _idle_or_new(self) -> "_Worker | None":
         with self._lock, suppress(OSError):
+            if self._ended:
+                raise CancelledError
             if not self._idle:
                 self._all.append(worker := _Worker())
                 return worker

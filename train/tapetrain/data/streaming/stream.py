@@ -80,6 +80,8 @@ class Stream:
         asked, last = time.monotonic(), False
         if self._stands_at != (epoch, first_step):
             self.close()
+            if augmentation := self._packer.loader.augmentation:
+                augmentation.workers.begin()
             self._sources.append(_flattened(self._packer, epoch, first_step))
             self._iterator = _prepared(iter(self._dataset), self._spec, self._prepare)
             if self._prepared_ahead:
