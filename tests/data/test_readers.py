@@ -24,6 +24,7 @@ from tapetrain.data.streaming.augmentation import Augmentation
 from tapetrain.data.streaming.packs import Packer
 from tapetrain.data.streaming.stream import Stream
 from tapetrain.formats import staging
+from tapetrain.formats.held import Group, Held
 
 X, Y = np.arange(90 * 6, dtype=np.float64).reshape(90, 3, 2), np.arange(90)
 _NAMES = count()
@@ -224,3 +225,14 @@ def test_a_signal_ends_the_wait_for_a_read_that_hangs(from_disk):
                 next(stream.of_epoch(0))
         finally:
             release.set()
+
+
+@pytest.mark.parametrize("stored", ["float32", "int16"])
+@pytest.mark.parametrize("rows", [[4, 0, 2, 5, 1], [5, 0, 3, 2], [3, 1]])
+def test_rows_of_two_buffers_come_in_the_order_asked_for(rows, stored):
+    values = np.arange(18).reshape(6, 3).astype(stored)
+    held = Held([Group(some, values[some]) for some in (np.array([0, 2, 4]), np.array([1, 3, 5]))])
+    out = np.full((len(rows), 3), -1, np.float32)
+    found = held.take(np.array(rows), 0, out.dtype, out)
+    np.testing.assert_array_equal(found, values[rows].astype(np.float32), strict=True)
+    assert (found is out) == (rows != [5, 0, 3, 2])

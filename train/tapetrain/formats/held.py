@@ -33,6 +33,7 @@ class Held:
         rows = np.concatenate([np.empty(0, np.int64), *(group.rows for group in groups)])
         self._places = np.argsort(rows, kind="stable")  # In the groups, end to end.
         self._rows, self._starts = rows[self._places], np.cumsum([0, *(len(group.rows) for group in groups)])
+        self._are_alike = len({group.values.shape[1:] for group in groups}) == 1
 
     def take(self, rows: np.ndarray, fill: object, dtype: np.dtype | None, out: np.ndarray | None = None) -> np.ndarray:
         """As `Column.take`."""
@@ -44,6 +45,11 @@ class Held:
         places = self._places[found]
         owners = np.searchsorted(self._starts, places, side="right") - 1
         places -= self._starts[owners]
+        if out is not None and self._are_alike and (np.diff(owners) >= 0).all():  # From one buffer into the next.
+            for wanted in places_by_value(owners):
+                part = out[wanted[0] : wanted[-1] + 1]
+                part[...] = take_from(self.groups[owners[wanted[0]]].values, places[wanted], None, part)
+            return out
         parts = [(wanted, self.groups[owners[wanted[0]]].values[places[wanted]]) for wanted in places_by_value(owners)]
         out = np.full((len(rows), *np.max([values.shape[1:] for _, values in parts], axis=0)), fill, dtype)
         for wanted, values in parts:
