@@ -25,6 +25,7 @@ _REQUEST = np.dtype(
 # Its struct io_event.
 _EVENT = np.dtype({"names": ["number", "count"], "formats": ["i8", "i8"], "offsets": [0, 16], "itemsize": 32})
 _MOST_PER_CALL = 512
+_MOST_PREPARED = 2**13  # A request and its answer may take more memory than the row itself.
 # The C library has no names for io_setup, io_submit and io_getevents.
 _NUMBERS = {("Linux", "x86_64"): (206, 209, 208), ("Linux", "aarch64"): (0, 2, 4)}
 _SETUP, _SUBMIT, _COLLECT = _NUMBERS.get((platform.system(), platform.machine()), (-1, -1, -1))
@@ -51,20 +52,25 @@ class Wanted(NamedTuple):
 
 def read_at_once(opened: Wanted, out: np.ndarray, only_cached: bool = False) -> Wanted:
     """Read each range to its place in the bytes `out`. Give those that the system refused, or did not read whole."""
-    descriptors, offsets, lengths, places = opened
+    _, _, lengths, places = opened
     assert out.flags.writeable, "the system writes to its addresses"
     assert min(places.min(), lengths.min()) >= 0 and (places + lengths).max() <= out.nbytes, "ranges lie inside `out`"
     if (queue := _take_queue()) is None:
         return opened
-    requests = np.zeros(len(offsets), _REQUEST)
-    requests["descriptor"], requests["offset"], requests["length"] = descriptors, offsets, lengths
-    requests["address"] = out.ctypes.data + places
-    requests["number"], requests["flags"] = np.arange(len(requests)), os.RWF_NOWAIT * only_cached
-    events = _run(queue, requests)
-    _idle_queues.append(queue)
     counts = np.zeros_like(lengths)
-    counts[events["number"]] = events["count"]
+    for first in range(0, len(lengths), _MOST_PREPARED):
+        events = _run(queue, _requests(opened.part(slice(first, first + _MOST_PREPARED)), out, only_cached))
+        counts[first + events["number"]] = events["count"]
+    _idle_queues.append(queue)
     return opened.part(counts != lengths)
+
+
+def _requests(opened: Wanted, out: np.ndarray, only_cached: bool) -> np.ndarray:
+    requests = np.zeros(len(opened.files), _REQUEST)
+    requests["descriptor"], requests["offset"], requests["length"] = opened.files, opened.offsets, opened.lengths
+    requests["address"] = out.ctypes.data + opened.places
+    requests["number"], requests["flags"] = np.arange(len(requests)), os.RWF_NOWAIT * only_cached
+    return requests
 
 
 def _run(queue: int, requests: np.ndarray) -> np.ndarray:
