@@ -1,6 +1,7 @@
 """Python and the SavedModel get the same pixels from a picture, and they are the right ones."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -44,6 +45,35 @@ def test_the_savedmodel_decodes_within_a_level_or_two_of_python(format, mode):
         ours, theirs = decode(content, shape), in_the_graph(content, shape)
         assert ours.shape == theirs.shape == (shape[0] or 90, shape[1] or 140, shape[2])
         assert np.abs(ours.astype(int) - theirs).max() <= 2
+
+
+def bmp(size, bits, compression, header_bytes, after_the_first_40, body):
+    extra = after_the_first_40.ljust(header_bytes - 40, b"\0")
+    header = struct.pack("<IiiHHI20x", header_bytes, *size, 1, bits, compression) + extra
+    return struct.pack("<2sI4xI", b"BM", 14 + len(header) + len(body), 14 + len(header)) + header + body
+
+
+@pytest.mark.parametrize(
+    ("layout", "header_bytes"),
+    [("BGRX", 40), ("BGRX", 108), ("XBGR", 56), ("BGRA", 56), ("BGRA", 124), ("ABGR", 108), ("RGBA", 124)],
+)
+def test_a_bmps_masks_say_which_byte_is_which(layout, header_bytes):
+    pixels = np.asarray(photo(mode="RGBA"))
+    masks = [255 << 8 * layout.index(channel) for channel in "RGBA" if channel in layout]
+    stored = pixels[::-1, :, ["RGBA".index(channel) for channel in layout.replace("X", "A")]]
+    content = bmp((140, 90), 32, 3, header_bytes, struct.pack(f"<{len(masks)}I", *masks), stored.tobytes())
+    opacity = pixels[..., 3:] / 255 if "A" in layout else 1
+    on_white = pixels[..., :3] * opacity + 255 * (1 - opacity)
+    for read in (decode, in_the_graph):
+        assert np.abs(read(content, (None, None, 3)).astype(float) - on_white).max() <= 1
+
+
+def test_the_savedmodel_refuses_a_compressed_bmp_that_is_as_long_as_a_plain_one():
+    palette, runs = np.arange(256, dtype=np.uint8)[::-1].repeat(4).tobytes(), bytes([3, 7, 3, 9, 2, 1, 0, 1])
+    content = bmp((8, 1), 8, 1, 40, palette, runs)
+    assert decode(content, (None, None, 1)).ravel().tolist() == [248] * 3 + [246] * 3 + [254] * 2
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is a compressed BMP"):
+        in_the_graph(content, (None, None, 1))
 
 
 @pytest.mark.parametrize("order", ["<", ">"])

@@ -8,6 +8,7 @@ from tapetrain.base.runtime import tf
 from tapetrain.base.schema import PictureShape
 from tapetrain.formats.pictures.decoding import encoded
 
+_BMP_WITH_MASKS = 3  # Its header's number for the compression.
 _EXIF_BYTES = 4096  # The orientation is among the first tags.
 # The orientation's tag, type and count, in either byte order. Its value is the next byte.
 _ORIENTATION_TAGS = (b"\x01\x12\x00\x03\x00\x00\x00\x01\x00", b"\x12\x01\x03\x00\x01\x00\x00\x00")
@@ -59,12 +60,25 @@ def _other(content: tf.Tensor) -> tf.Tensor:
 
 
 def _colours_of_a_bmp(content: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
-    """TensorFlow gives the places in a BMP's palette, and takes its unused fourth byte for the opacity."""
+    """TensorFlow ignores a BMP's palette, its masks and its compression, and gives the pixels' bytes."""
     head = tf.io.decode_raw(content, tf.uint8, fixed_length=2048)
-    start = 14 + tf.cast(head[14], tf.int32)
-    palette = tf.reshape(head[start : start + 1024], (256, 4))[:, 2::-1]
-    places = tf.cast(pixels[..., 0], tf.int32)
-    return tf.cond(tf.shape(pixels)[2] == 1, lambda: tf.gather(palette, places), lambda: pixels[..., :3])
+    header_bytes, compression = tf.cast(head[14], tf.int32), head[30]
+    has_masks = compression == _BMP_WITH_MASKS
+    tf.debugging.Assert(has_masks | (compression == 0), ["The picture is a compressed BMP. Send it as a PNG."])
+
+    def from_the_palette() -> tf.Tensor:
+        palette = tf.reshape(head[14 + header_bytes :][:1024], (256, 4))[:, 2::-1]
+        return tf.gather(palette, tf.cast(pixels[..., 0], tf.int32))
+
+    def by_the_masks() -> tf.Tensor:
+        masks = tf.reshape(head[54:70], (4, 4))  # Each marks a byte: that of red, green, blue and the opacity.
+        masks = tf.gather(masks, [2, 1, 0, 3], axis=1)  # TensorFlow has swapped the first byte and the third.
+        has_opacity = (header_bytes >= 56) & (tf.reduce_max(masks[3]) > 0)
+        channels = tf.argmax(masks, axis=1)[: tf.where(has_opacity, 4, 3)]
+        return tf.cond(tf.reduce_max(masks[0]) > 0, lambda: tf.gather(pixels, channels, axis=2), lambda: pixels)
+
+    depth = tf.shape(pixels)[2]
+    return tf.case([(depth == 1, from_the_palette), (has_masks & (depth == 4), by_the_masks)], lambda: pixels[..., :3])
 
 
 def _upright(content: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
