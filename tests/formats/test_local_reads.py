@@ -82,13 +82,14 @@ def test_a_file_whose_second_half_has_left_the_page_cache(length):
 
 
 @on_linux
-def test_short_rows_do_not_cost_a_system_call_each(monkeypatch):
+@pytest.mark.parametrize(("rows", "bound"), [(5000, 30), (20_000, 100)])
+def test_short_rows_do_not_cost_a_system_call_each(rows, bound, monkeypatch):
     files, contents = files_of(3, 10**5)
-    wanted, calls, call = ranges(files, 20_000, 16), [], batched_reads._call
+    wanted, calls, call = ranges(files, rows, 16), [], batched_reads._call
     monkeypatch.setattr(batched_reads, "_call", lambda *arguments: calls.append(1) or call(*arguments))
     monkeypatch.delattr(os, "preadv")
     assert read(files, wanted) == expected(contents, wanted)
-    assert len(calls) < 100
+    assert len(calls) < bound
 
 
 def test_more_files_than_a_process_may_open():
