@@ -13,6 +13,7 @@ from tapetrain.base.console import counted
 from tapetrain.base.hardware import Hardware
 from tapetrain.base.heads import Head
 from tapetrain.base.inputs import ColumnFacts
+from tapetrain.base.runtime import keras
 from tapetrain.data.examples import Examples
 from tapetrain.data.streaming.loader import Loader
 from tapetrain.data.windows import Windows
@@ -55,12 +56,13 @@ def _data_rows(run: Run, loader: Loader, heads: Mapping[str, Head]) -> Rows:
 
 
 def _training_rows(run: Run) -> Rows:
-    trainer, runner = run.trainer, run.trainer.runner
+    trainer, model = run.trainer, run.served.model
+    runner, learner = trainer.runner, trainer.learner
     chosen = {name: value for name, value in run.description.recipe.items() if run.settings.value_of(name) == value}
     steps = counted(runner.batching.steps_per_epoch, "step")
     return {
-        "model": _model(run),
-        "backbone": _backbones(run),
+        "model": _model(model, learner.update.optimizers, run.description.model.optimizer),
+        "backbone": _backbones(model, run.settings.backbone),
         "chosen": " ".join(f"{name}={_spelt(value)}" for name, value in chosen.items()),
         "step": runner.describe_step(),
         "split": runner.split_note,
@@ -68,25 +70,25 @@ def _training_rows(run: Run) -> Rows:
         "monitor": trainer.best.describe(),
         "device": runner.describe_devices(),
         "recurrent": _recurrent_note(runner.training.plan),
-        "precision": _precision_note(runner, trainer.learner.devices.hardware),
+        "precision": _precision_note(runner, learner.devices.hardware),
         "batch": str(runner.batching),
         "length": f"{counted(trainer.epochs, 'epoch')} of {steps}, shuffle={run.settings.shuffle}",
     }
 
 
-def _model(run: Run) -> str:
-    model, rate = run.served.model, run.description.model.optimizer.get("learning_rate")
+def _model(model: keras.Model, optimizers: Sequence[keras.Optimizer], optimizer_config: Mapping[str, Any]) -> str:
+    rate = optimizer_config.get("learning_rate")
     total, trainable = (sum(math.prod(it.shape) for it in some) for some in (model.weights, model.trainable_weights))
-    optimizers = " and ".join(type(optimizer).__name__ for optimizer in run.trainer.learner.update.optimizers)
+    names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
     at_rate = f" at learning_rate {rate:.4g}" if isinstance(rate, float) else ""
-    return f"{model.name}, {total:,} parameters ({trainable:,} trainable), {optimizers or 'no optimizer'}{at_rate}"
+    return f"{model.name}, {total:,} parameters ({trainable:,} trainable), {names or 'no optimizer'}{at_rate}"
 
 
-def _backbones(run: Run) -> str:
+def _backbones(model: keras.Model, setting: str | None) -> str:
     return "; ".join(
-        published.describe(backbone.name.removeprefix(published.LAYER_PREFIX), run.settings.backbone)
+        published.describe(backbone.name.removeprefix(published.LAYER_PREFIX), setting)
         + (", fine-tuned" if backbone.trainable_weights else ", frozen")
-        for backbone in backbones_in(run.served.model)
+        for backbone in backbones_in(model)
     )
 
 

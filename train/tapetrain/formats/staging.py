@@ -21,7 +21,7 @@ from tapetrain.storage.spans import in_threads
 
 MEMORY_BYTES = 256_000_000
 MEMORY_SHARE_FOR_SHORT_ROWS = 0.25
-_SHORT_ROW_BYTES = 2**15  # From a file, finding such a row in the page cache costs about as much as copying it.
+_SHORT_ROW_BYTES = 2**15  # Each row that is read from a file has a fixed cost, which weighs most on short ones.
 _MOST_THREADS = 4  # Each holds its own buffers.
 
 

@@ -135,6 +135,11 @@ class Network:
         used = operations(self.infer.graph.as_graph_def())
         return any("Random" in name or "TruncatedNormal" in name for name in used)
 
+    @property
+    def has_state(self) -> bool:
+        """Whether a call outside training changes a variable, as a stateful RNN's does."""
+        return changes_variables(self.infer.graph.as_graph_def())
+
     def outputs(self, inputs: dict[str, tf.Tensor], training: bool) -> dict[str, tf.Tensor]:
         outputs = self.model(self.packed_inputs(inputs), training=training)
         if isinstance(outputs, dict):

@@ -23,7 +23,7 @@ from tapetrain.baselines import kinds
 from tapetrain.checkpoints import trained_file
 from tapetrain.data.windows import Windows
 from tapetrain.kernels import cudnn, portable, tokens
-from tapetrain.program.network import Network, changes_variables
+from tapetrain.program.network import Network
 from tapetrain.program.quantiles import SUFFIX
 from tapetrain.program.served_model import ServedModel
 from tapetrain.program.trials import trial
@@ -208,7 +208,7 @@ class Exporter:
                 return loaded(by_column(self.network.inputs, inputs | files) or inputs)
 
             served = model(self.network.sample)
-            if is_final and not (self.network.is_random or changes_variables(self.network.infer.graph.as_graph_def())):
+            if is_final and not (self.network.is_random or self.network.has_state):
                 self.manifest.shares_calls = answers_ignore_each_other(model, self.network.sample)
         self.manifest.write(self._staged)
         if not self.network.is_random:

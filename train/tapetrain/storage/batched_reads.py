@@ -52,7 +52,7 @@ class Wanted(NamedTuple):
 
 def read_at_once(opened: Wanted, out: np.ndarray, only_cached: bool = False) -> Wanted:
     """Read each range to its place in the bytes `out`. Give those that the system refused, or did not read whole."""
-    _, _, lengths, places = opened
+    lengths, places = opened.lengths, opened.places
     assert out.flags.writeable, "the system writes to its addresses"
     assert min(places.min(), lengths.min()) >= 0 and (places + lengths).max() <= out.nbytes, "ranges lie inside `out`"
     if (queue := _take_queue()) is None:

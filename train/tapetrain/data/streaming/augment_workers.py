@@ -56,14 +56,17 @@ class Workers:
         self._ended = False
 
     def _idle_or_new(self) -> "_Worker | None":
-        with self._lock, suppress(OSError):
+        with self._lock:
             if self._ended:
                 raise CancelledError
-            if not self._idle:
-                self._all.append(worker := _Worker())
-                return worker
-            return self._idle.pop()
-        return None
+            if self._idle:
+                return self._idle.pop()
+            try:
+                worker = _Worker()
+            except OSError:  # The system allows no more processes or files.
+                return None
+            self._all.append(worker)
+            return worker
 
 
 class _Worker:

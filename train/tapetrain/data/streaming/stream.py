@@ -55,9 +55,9 @@ class Stream:
         """`prepare` gets the replicas' packs. With `in_thread`, it works on the next ones while the last ones run."""
         self.waited = 0.0
         self._spec = (pack_spec(packer.loader.format),) * len(packer.replicas)
-        self._packer, self._prepare = packer, prepare
+        self._packer, self._prepare, self._augmentation = packer, prepare, packer.loader.augmentation
         # A read may hang in native code, where Python handles no signal.
-        may_stall = not packer.loader.examples.in_memory or packer.loader.augmentation is not None
+        may_stall = not packer.loader.examples.in_memory or self._augmentation is not None
         self._prepared_ahead = _PREPARED_AHEAD if in_thread else int(may_stall)
         self._iterator: Iterator[Element] = iter(())
         self._stands_at: tuple[int, int] | None = None  # The epoch and the step that the iterator gives next.
@@ -80,8 +80,8 @@ class Stream:
         asked, last = time.monotonic(), False
         if self._stands_at != (epoch, first_step):
             self.close()
-            if augmentation := self._packer.loader.augmentation:
-                augmentation.workers.begin()
+            if self._augmentation:
+                self._augmentation.workers.begin()
             self._sources.append(_flattened(self._packer, epoch, first_step))
             self._iterator = _prepared(iter(self._dataset), self._spec, self._prepare)
             if self._prepared_ahead:
@@ -103,8 +103,8 @@ class Stream:
         with suppress(signals.Stopped):  # Freeing the iterator waits for the read in progress.
             signals.interruptibly(last_reference.clear)
         self._sources.clear()
-        if augmentation := self._packer.loader.augmentation:
-            augmentation.workers.end()
+        if self._augmentation:
+            self._augmentation.workers.end()
 
 
 def _flattened(packer: Packer, first_epoch: int, first_step: int) -> Iterator[tuple[Any, ...]]:
